@@ -1,0 +1,8 @@
+# A dense model that overflows its GPUs. Either whole layers leave for the CPU, or, where the
+# build can do it, only their feed-forward weights, which keeps attention on the GPU.
+version: 1
+extends: multi-gpu
+knobs:
+  nCpuFfn: [0, auto]
+  splitMode: layer
+  tb: auto

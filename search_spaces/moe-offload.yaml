@@ -1,0 +1,10 @@
+# A mixture of experts that overflows its GPUs. Experts leave for the CPU before layers do.
+# Each batch copies them back over PCIe, so a large ub pays off in prefill.
+version: 1
+extends: multi-gpu
+knobs:
+  nCpuMoe: auto
+  moeCacheMib: [0, 1024]
+  splitMode: layer
+  ub: [256, 512, 1024, 2048, 4096]
+  tb: auto

@@ -1,0 +1,176 @@
+"""Progress on stderr: a live panel in a terminal, and plain lines anywhere else."""
+
+import contextlib
+import math
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from tuner.cli.output import printable, write_line
+from tuner.progress import Listener
+from tuner.records import Boot, Job, Manifest, Phase, Stage, Status, Trial, VramPeak
+from tuner.report.phrases import hardware_lines, job_line, server_line
+from tuner.store.folder import resume_command
+from tuner.units import MIB, format_duration
+
+_REFRESHES_PER_S = 2  # Drawing takes CPU from the server that is being timed.
+_PLAIN_DOWNLOAD_STEPS = 4
+
+
+class PlainDisplay(Listener):
+    def __init__(self) -> None:
+        self.folder: Path | None = None
+        self._told: set[object] = set()
+        self._ends_at = math.inf
+
+    def say(self, message: str) -> None:
+        self._line(message)
+
+    def warn(self, message: str) -> None:
+        if self._is_new(message):  # Several models can give rise to the same notice.
+            self._line(f"note: {message.strip()}", "yellow")
+
+    def downloading(self, what: str, done_bytes: int, total_bytes: int) -> None:
+        step = _PLAIN_DOWNLOAD_STEPS * done_bytes // max(1, total_bytes)
+        if total_bytes > 10 * MIB and step and self._is_new((what, step)):
+            self._line(_download_text(what, done_bytes, total_bytes))
+
+    def run_started(self, folder: Path) -> None:
+        self.folder = folder
+        self._line(f"Run folder: {folder}")
+
+    def job_started(self, manifest: Manifest, job: Job) -> None:
+        if self._is_new(manifest.created):
+            self._line("\n".join([server_line(manifest), *hardware_lines(manifest.hardware)]))
+        self._line(job_line(manifest, job), "bold")
+
+    def trial_started(self, boot: Boot, seconds_left: float) -> None:
+        self._ends_at = time.monotonic() + seconds_left
+        self._line(f"{_title(boot)}{self._time_left(' (up to {} left)')}")
+
+    def trial_finished(self, trial: Trial, best: Trial | None) -> None:
+        parts = [_outcome(trial)]
+        parts += [f"GPU {peak.gpu} {peak.used} MiB" for peak in trial.vram if peak.used is not None]
+        parts += [f"best {best.decode_tps:.1f} (trial {best.id})"] if best else []
+        self._line(f"  {', '.join(parts)}")
+
+    def _time_left(self, template: str) -> str:
+        left = self._ends_at - time.monotonic()
+        return template.format(format_duration(left)) if math.isfinite(left) else ""
+
+    def _is_new(self, event: object) -> bool:
+        new = event not in self._told
+        self._told.add(event)
+        return new
+
+    def _line(self, text: str, style: str = "") -> None:
+        write_line(sys.stderr, text)
+
+
+class LiveDisplay(PlainDisplay):
+    """Finished trials scroll away above a panel that shows the present one."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+        self._download: tuple[str, int, int] | None = None
+        self._boot: Boot | None = None
+        self._stage = Stage.LOAD
+        self._vram: Sequence[VramPeak] = ()
+        self._best: Trial | None = None
+
+    def downloading(self, what: str, done_bytes: int, total_bytes: int) -> None:
+        self._download = (what, done_bytes, total_bytes) if done_bytes < total_bytes else None
+
+    def job_started(self, manifest: Manifest, job: Job) -> None:
+        self._download = self._best = None
+        super().job_started(manifest, job)
+
+    def trial_started(self, boot: Boot, seconds_left: float) -> None:
+        self._ends_at = time.monotonic() + seconds_left
+        self._boot, self._stage = boot, Stage.LOAD
+
+    def trial_running(self, stage: Stage, vram: Sequence[VramPeak]) -> None:
+        self._stage, self._vram = stage, vram
+
+    def trial_finished(self, trial: Trial, best: Trial | None) -> None:
+        self._best = best
+        style = "red" if trial.status.failed else "dim" if trial.status is Status.PRUNED else ""
+        self._line(f"{_title(trial)}: {_outcome(trial)}", style)
+
+    def panel(self) -> RenderableType:
+        bars = Table.grid(padding=(0, 2))
+        if download := self._download:
+            bars.add_row(_bar(*download[1:]), Text(_download_text(*download)))
+            return bars
+        if not (boot := self._boot):
+            return bars
+        for peak in self._vram:
+            if peak.used is not None and peak.total:
+                figures = f"{peak.used} of {peak.total} MiB"
+                bars.add_row(f"GPU {peak.gpu}", _bar(peak.used, peak.total), figures)
+        lines = [f"{_title(boot)}: {self._stage}"]
+        if best := self._best:
+            lines.append(f"Best so far: {best.decode_tps:.1f} tok/s ({best.label})")
+        lines.append(self._time_left("Time left: up to {}"))
+        return Group(Text(printable("\n" + "\n".join(filter(None, lines))), "cyan"), bars)
+
+    def _line(self, text: str, style: str = "") -> None:
+        with contextlib.suppress(OSError):
+            self._console.print(Text(printable(text), style))
+
+
+@contextlib.contextmanager
+def progress_display() -> Iterator[Listener]:
+    console = Console(stderr=True)
+    try:
+        with contextlib.ExitStack() as stack:
+            display = PlainDisplay()
+            if sys.stderr.isatty() and not console.is_dumb_terminal:
+                display = live_display = LiveDisplay(console)
+                live = Live(
+                    console=console,
+                    get_renderable=live_display.panel,
+                    refresh_per_second=_REFRESHES_PER_S,
+                    transient=True,
+                    redirect_stdout=False,
+                )
+                live.start()
+                stack.callback(_stop, live)
+            yield display
+    except KeyboardInterrupt:
+        if not display.folder:
+            raise
+        again = resume_command(display.folder)
+        raise KeyboardInterrupt(f"The finished trials are kept. Carry on with {again}") from None
+
+
+def _stop(live: Live) -> None:
+    with contextlib.suppress(OSError):  # The terminal may be what has gone.
+        live.stop()
+
+
+def _title(boot: Boot) -> str:
+    phase = "" if boot.phase in (Phase.BASELINE, Phase.SEARCH) else f"{boot.phase} "
+    return f"Trial {boot.id}, {phase}{boot.label}"
+
+
+def _outcome(trial: Trial) -> str:
+    if trial.status is not Status.OK:
+        return f"{trial.status}, {trial.cause}"
+    return f"{trial.decode_tps:.1f} tok/s, prefill {trial.prefill_tps:.0f}"
+
+
+def _bar(done: int, total: int) -> ProgressBar:
+    return ProgressBar(total=total, completed=done, width=30)
+
+
+def _download_text(what: str, done_bytes: int, total_bytes: int) -> str:
+    return f"{what}: {done_bytes // MIB} of {total_bytes // MIB} MiB"

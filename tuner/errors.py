@@ -1,0 +1,24 @@
+"""What stops a whole run. A trial that fails is a record with a status instead."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class TuneError(Exception):
+    """A failure that the user can act on: what went wrong, and what to do about it."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"{cause} {remedy}")
+        self.cause = cause
+        self.remedy = remedy
+
+
+class BadInput(TuneError):
+    """The request cannot work as given. Raised before any server is booted."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or nothing if none is near."""
+    spellings = {candidate.lower(): candidate for candidate in known}
+    nearest = get_close_matches(word.lower(), spellings, n=1, cutoff=0.5)
+    return f"Did you mean {spellings[nearest[0]]}? " if nearest else ""

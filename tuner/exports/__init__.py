@@ -1,0 +1,1 @@
+"""A stored result in, a way to launch it out."""

@@ -1,0 +1,93 @@
+"""Making sure that nothing else is using the hardware that we are about to time."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+from filelock import FileLock, Timeout
+
+from tuner import system
+from tuner.errors import BadInput
+from tuner.gpu.card import Card
+from tuner.progress import Listener
+from tuner.records import Gpu
+
+_NOTABLE_MIB = 512  # More than a desktop holds.
+_NOTABLE_PERCENT = 10
+_LOAD_WINDOW_S = 0.25
+
+
+@contextlib.contextmanager
+def claim_gpus(gpus: Sequence[Gpu], listener: Listener, *, allow_busy: bool) -> Iterator[None]:
+    """Locks, because another tune has no server running between its trials."""
+    with contextlib.ExitStack() as held:
+        for gpu in gpus:
+            key = re.sub(r"\W+", "-", gpu.card or f"{gpu.device.name} {gpu.device.description}")
+            path = system.shared_lock_folder() / f"llama-launch-tuner-{key}.lock"
+            try:
+                held.enter_context(FileLock(path, blocking=False, mode=0o666))
+            except Timeout:
+                cause = f"Another tune is using GPU {gpu.number}."
+                _object(cause, "Wait for it, or choose other --gpus.", listener, allow_busy)
+            except OSError as error:
+                listener.warn(f"Cannot tell if another tune is using GPU {gpu.number}: {error}.")
+        yield
+
+
+def check_neighbours(
+    gpus: Sequence[Gpu], cards: Mapping[str, Card], listener: Listener, *, allow_busy: bool
+) -> None:
+    servers = {process.pid for process in psutil.process_iter() if _is_server(process)}
+    for gpu in gpus:
+        card = cards.get(gpu.card or "")
+        users = card.users() if card else []
+        if rivals := servers.intersection(users):
+            cause = f"GPU {gpu.number} is in use by {_describe(min(rivals))}."
+            _object(cause, "Stop it, or choose other --gpus.", listener, allow_busy)
+            continue
+        if card and (load := _load(card)):
+            listener.warn(f"GPU {gpu.number} is in use ({load}). Speeds and fit will reflect that.")
+        # Without a driver to ask, or in a container that hides ids, we cannot place a server.
+        if servers and (not card or (load and not any(map(psutil.pid_exists, users)))):
+            listener.warn(f"{_describe(min(servers))} is running, and may be on GPU {gpu.number}.")
+    logical = os.cpu_count() or 1
+    busy_cores = psutil.cpu_percent(_LOAD_WINDOW_S) / 100 * logical
+    if busy_cores > max(0.5, logical * _NOTABLE_PERCENT / 100):
+        listener.warn(
+            f"Other programs are keeping {busy_cores:.1f} of {logical} CPUs busy, "
+            "which makes speeds noisy. Stop them for a sharper result."
+        )
+
+
+def _object(cause: str, remedy: str, listener: Listener, allow_busy: bool) -> None:
+    if not allow_busy:
+        raise BadInput(cause, f"{remedy} With --allow-busy, tune goes ahead beside it.")
+    listener.warn(f"{cause} Speeds and fit will reflect that.")
+
+
+def _load(card: Card) -> str:
+    reading, percent = card.read(()), card.busy_percent() or 0
+    signs = [f"{percent}% busy"] if percent > _NOTABLE_PERCENT else []
+    if reading and reading.used > _NOTABLE_MIB:
+        signs.append(f"{reading.used} MiB held")
+    return ", ".join(signs)
+
+
+def _is_server(process: psutil.Process) -> bool:
+    try:
+        name, words = process.name(), process.cmdline()
+    except psutil.Error:
+        return False
+    # The second word is the program where the first is an interpreter or a loader.
+    programs = [name, *(Path(word).name for word in words[:2])]
+    unified = name == "llama" and words[1:2] in (["serve"], ["server"])
+    return bool(words) and (unified or any(each.startswith("llama-server") for each in programs))
+
+
+def _describe(pid: int) -> str:
+    """Without its command line, which may hold a key."""
+    service = system.service_of(pid)
+    return f"llama-server (pid {pid}, {service})" if service else f"llama-server (pid {pid})"

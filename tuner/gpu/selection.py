@@ -1,0 +1,143 @@
+"""Turning --gpus into the server's devices, and the environment that makes it see them."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import psutil
+
+from tuner.errors import BadInput
+from tuner.gpu import amd, intel, nvidia
+from tuner.gpu.card import Card
+from tuner.gpu.matching import Match, ServerView, match_cards
+from tuner.progress import Listener
+from tuner.records import Gpu
+from tuner.units import MIB
+
+CUDA_MASK = "CUDA_VISIBLE_DEVICES"
+_MASKS = (CUDA_MASK, "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ONEAPI_DEVICE_SELECTOR")
+
+
+def find_cards() -> list[Card]:
+    return [*nvidia.cards(), *amd.cards(), *intel.cards()]
+
+
+def select_gpus(
+    wanted: str, view: ServerView, env: Mapping[str, str], cards: Sequence[Card], listener: Listener
+) -> tuple[list[Gpu], dict[str, str]]:
+    """The chosen GPUs in order, and `env` as changed to reach them."""
+    words = [word for word in re.split(r"[\s,;]+", wanted) if word]
+    keyword = wanted.strip().lower()
+    if keyword == "none":
+        return [], dict(env)
+    if keyword == "all":
+        chosen = _default(view, env, cards)
+        if not chosen:
+            listener.warn(f"{_why_none(cards, env)}, so tuning runs on the CPU.")
+    else:
+        if all(word.isdigit() or word.upper().startswith("GPU-") for word in words):
+            # A number is the vendor tool's, which no mask affects.
+            env = {name: value for name, value in env.items() if name not in _MASKS}
+        matches = match_cards(view, env, cards)
+        chosen = [_named(word, matches, cards) for word in words or [wanted]]
+        if len({match.card or match.device.name for match in chosen}) < len(chosen):
+            raise BadInput(f"--gpus {wanted} names one GPU twice.", "Name each GPU once.")
+    chosen, env = _pinned(chosen, view, env)
+    numbers = [match.card.number for match in chosen if match.card]
+    if len(set(numbers)) < len(chosen):
+        numbers = [int(match.device.name[len(match.backend) :] or 0) for match in chosen]
+    if len(set(numbers)) < len(chosen):
+        numbers = list(range(len(chosen)))
+    return [_gpu(number, match) for number, match in zip(numbers, chosen, strict=True)], dict(env)
+
+
+def _default(view: ServerView, env: Mapping[str, str], cards: Sequence[Card]) -> list[Match]:
+    """What the server would use: no card twice, and no integrated GPU beside a discrete one."""
+    matches = match_cards(view, env, cards)
+    used = view.addresses(env, []) if len(matches) > 1 else {}
+    chosen: list[Match] = []
+    for match in matches:
+        twice = match.card and any(other.card == match.card for other in chosen)
+        if (not used or match.device.name in used) and not twice:
+            chosen.append(match)
+    if all(match.card for match in chosen):
+        chosen.sort(key=lambda match: cards.index(match.card))
+    return chosen
+
+
+def _named(word: str, matches: Sequence[Match], cards: Sequence[Card]) -> Match:
+    numbered = _numbered(matches, cards)
+    found = [match for match in matches if match.device.name.lower() == word.lower()]
+    if word.isdecimal() and int(word) in numbered:
+        found = [numbered[int(word)]]
+    elif word.upper().startswith("GPU-"):
+        found = [
+            match
+            for match in numbered.values()
+            if match.card and match.card.id.lower().startswith(word.lower())
+        ]
+    if len(found) == 1:
+        return found[0]
+    if not matches:
+        raise BadInput(
+            f"GPU {word} was asked for. {_why_none(cards, {})}.",
+            "Give --server a build for your GPU, or use --gpus none to tune on the CPU.",
+        )
+    numbers = {match.device.name: f"{number} or " for number, match in numbered.items()}
+    offered = ", ".join(
+        f"{numbers.get(m.device.name, '')}{m.device.name} ({m.device.description})" for m in matches
+    )
+    cause = f"{word} matches several GPUs." if found else f"There is no GPU {word!r}."
+    raise BadInput(cause, f"Choose among {offered}; or all, or none.")
+
+
+def _numbered(matches: Sequence[Match], cards: Sequence[Card]) -> dict[int, Match]:
+    """The devices by their vendor tool's numbers. Among several vendors, NVIDIA's come first."""
+    known = [card for card in cards if any(match.card == card for match in matches)]
+    if not known:
+        return dict(enumerate(matches))
+    # Vulkan lists the cards of the other backends again, and is the slower way to reach them.
+    native_first = sorted(matches, key=lambda match: match.backend == "Vulkan")
+    return {
+        card.number: next(match for match in native_first if match.card == card)
+        for card in known
+        if card.vendor == known[0].vendor
+    }
+
+
+def _pinned(
+    chosen: Sequence[Match], view: ServerView, env: Mapping[str, str]
+) -> tuple[list[Match], Mapping[str, str]]:
+    """CUDA orders cards by speed, and may change its mind. UUIDs make the order ours."""
+    if any(match.backend == "SYCL" for match in chosen):
+        env = {"ZES_ENABLE_SYSMAN": "1", **env}  # Without it, all memory is reported as free.
+    cuda = [match for match in chosen if match.backend == "CUDA"]
+    uuids = [match.card.id for match in cuda if match.card]
+    if not cuda or len(uuids) < len(cuda) or "GGML_CUDA_DEVICES" in env:
+        return list(chosen), env
+    env = {**env, CUDA_MASK: ",".join(uuids)}
+    renamed = [device for device in view.devices(env) if device.name.startswith("CUDA")]
+    if len(renamed) != len(cuda):
+        raise BadInput(
+            f"The server sees {len(renamed)} of the {len(cuda)} cards in {env[CUDA_MASK]}.",
+            "Check nvidia-smi. A card in MIG mode cannot be tuned as a whole.",
+        )
+    devices = iter(renamed)
+    return [Match(next(devices), m.card) if m in cuda else m for m in chosen], env
+
+
+def _gpu(number: int, match: Match) -> Gpu:
+    device, card = match.device, match.card
+    if card:
+        unified = card.shares_host_memory(device.total_mib)
+    else:
+        host_mib = psutil.virtual_memory().total / MIB
+        unified = match.backend in ("MTL", "Metal") or abs(device.total_mib / host_mib - 1) < 0.01
+    return Gpu(number=number, device=device, card=card.id if card else None, unified=unified)
+
+
+def _why_none(cards: Sequence[Card], env: Mapping[str, str]) -> str:
+    if not cards:
+        return "Neither llama-server nor any driver reports a GPU"
+    masks = [name for name in _MASKS if name in env]
+    reason = f"{masks[0]} may hide it" if masks else "it may be a build for the CPU"
+    return f"This llama-server does not see the {cards[0].name} ({reason})"

@@ -1,0 +1,121 @@
+"""Fitting a search space to what one build offers."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from tuner.errors import BadInput, did_you_mean
+from tuner.llamacpp import reserved
+from tuner.llamacpp.environment import SECRET_NAME
+from tuner.llamacpp.flags import OLD_LOAD_FLAGS, option_for
+from tuner.llamacpp.help import Option, Options
+from tuner.progress import Listener
+from tuner.records import Params, Value
+from tuner.space.knobs import AUTO, BUILTINS, Knob, Space, parse_switch
+
+_RESERVED_VARIABLES = ("HOST", "PORT", "API_PREFIX", "HF_", "MODEL", "SSL_", "LOG_")
+
+
+def adapt_space(
+    space: Space, options: Options, fixed_flags: Collection[str], listener: Listener
+) -> Space:
+    """The space without what the build lacks or the fixed flags settle, each loss told once."""
+    adapted = {}
+    for name, knob in space.items():
+        if name in BUILTINS:
+            values = _builtin_values(knob, options, listener)
+        elif knob.flag:
+            values = _flag_values(knob, options.get(knob.flag), options, fixed_flags, listener)
+        else:
+            values = _variable_values(knob)
+        if values:
+            adapted[name] = replace(knob, values=tuple(dict.fromkeys(values)))
+    return adapted
+
+
+def build_defaults(options: Options, cores: int) -> Params:
+    """What the build does with each knob that is not stated."""
+    defaults: Params = {"t": cores, "b": 2048, "ub": 512, "loadMode": AUTO, "splitMode": "layer"}
+    defaults |= {"ctk": "f16", "ctv": "f16"}
+    for name in ("b", "ub"):
+        if (option := option_for(name, options)) and (option.default or "").isdigit():
+            defaults[name] = int(option.default or "")
+    if attention := option_for("flashAttn", options):
+        defaults["flashAttn"] = AUTO if attention.arity else "off"
+    counts = [name for name in ("nCpuMoe", "nCpuFfn", "moeCacheMib") if option_for(name, options)]
+    return defaults | dict.fromkeys(counts, 0)
+
+
+def _builtin_values(knob: Knob, options: Options, listener: Listener) -> list[Value | None]:
+    option = option_for(knob.name, options)
+    if knob.name == "loadMode" and not option:
+        offered = [mode for mode, flags in OLD_LOAD_FLAGS.items() if set(flags) <= options.keys()]
+        values = [AUTO if value == "mmap" else value for value in knob.values]
+        return _offered(replace(knob, values=tuple(values)), offered, listener)
+    if knob.name == "devices":
+        return list(knob.values)
+    if not option:
+        flag = BUILTINS[knob.name].flags[0]
+        listener.warn(f"This build has no {flag}, so the knob {knob.name} is dropped.")
+        return []
+    if "DEPRECATED" in option.text and len(knob.values) > 1:
+        listener.warn(f"This build ignores {option.flags[-1]}, so the knob {knob.name} is dropped.")
+        return []
+    if knob.name == "flashAttn" and not option.arity:
+        return [None if value == AUTO else value for value in knob.values]
+    if known := BUILTINS[knob.name].choices:
+        return _offered(knob, option.choices or known, listener)
+    return list(knob.values)
+
+
+def _offered(knob: Knob, offered: Collection[str], listener: Listener) -> list[Value | None]:
+    lacking = [str(value) for value in knob.values if value is not None and value not in offered]
+    for value in lacking:
+        if value not in BUILTINS[knob.name].choices:
+            raise BadInput(
+                f"{knob.origin}: {knob.name} cannot be {value!r}.",
+                did_you_mean(value, offered) + f"This build offers {', '.join(offered)}.",
+            )
+    if lacking:
+        listener.warn(f"This build has no {knob.name} {' or '.join(lacking)}, so that is dropped.")
+    return [value for value in knob.values if value not in lacking]
+
+
+def _flag_values(
+    knob: Knob,
+    option: Option | None,
+    options: Options,
+    fixed_flags: Collection[str],
+    listener: Listener,
+) -> list[Value | None]:
+    spellings = set(option.flags if option else [str(knob.flag)])
+    if taken := spellings & {*reserved.SECRETS, *reserved.SERVING, *reserved.OWNED}:
+        remedy = reserved.OWNED.get(taken.pop(), "Remove it: it has no bearing on speed.")
+        raise BadInput(f"{knob.origin}: {knob.flag} cannot be a knob.", remedy)
+    if not option:
+        hint = did_you_mean(str(knob.flag), options)
+        listener.warn(f"This build has no {knob.flag}, so the knob {knob.name} is dropped. {hint}")
+        return []
+    if spellings & set(fixed_flags):
+        listener.say(f"{knob.flag} is fixed after --, so the knob {knob.name} is not searched.")
+        return []
+    if option.arity:
+        return list(knob.values)
+    try:
+        return [None if value is None else parse_switch(str(value)) for value in knob.values]
+    except ValueError as error:
+        raise BadInput(
+            f"{knob.origin}: {knob.flag} takes no value, and {error}.",
+            "Write values: [false, true] to try it absent and present.",
+        ) from error
+
+
+def _variable_values(knob: Knob) -> list[Value | None]:
+    name = str(knob.env)
+    if SECRET_NAME.search(name) or name.startswith(
+        tuple(f"LLAMA_ARG_{start}" for start in _RESERVED_VARIABLES)
+    ):
+        raise BadInput(
+            f"{knob.origin}: {name} cannot be a knob.",
+            "Remove it: keys, addresses, logging and the model are not tuned.",
+        )
+    return list(knob.values)

@@ -1,0 +1,117 @@
+"""Finding a llama-server, and learning from the binary itself what it can do."""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from tuner import system
+from tuner.errors import BadInput
+from tuner.llamacpp.environment import child_environment
+from tuner.llamacpp.help import Options, parse_help
+from tuner.process import capture
+from tuner.records import Server
+
+PROBE_TIMEOUT_S = 120  # Even --help starts the GPU drivers, which is slow on a cold machine.
+_INSTALL_HINT = (
+    "Give --server the binary or its folder, or --server conda-forge to have one installed."
+)
+
+
+@dataclass(frozen=True)
+class Build:
+    server: Server
+    options: Options
+
+    @property
+    def log_flags(self) -> list[str]:
+        """What makes the server log its buffer sizes, but nothing for each token.
+
+        The change that moved those lines from level 3 to 4 also added --no-log-prefix.
+        Before it, level 4 logs throughout decoding and would slow the trial.
+        """
+        return ["-lv", "4"] if {"--no-log-prefix", "-lv"} <= self.options.keys() else []
+
+    def sibling(self, tool: str) -> list[str] | None:
+        """The command for another of this build's programs, such as fit-params."""
+        program = Path(self.server.command[0])
+        if len(self.server.command) > 1:
+            return [str(program), tool]
+        path = program.resolve().with_name(f"llama-{tool}{system.EXECUTABLE_SUFFIX}")
+        return [str(path)] if os.access(path, os.X_OK) else None
+
+
+def find_server(given: str | None) -> list[str]:
+    """The words that start the server. Links stay unresolved: people upgrade by moving them."""
+    path = Path(given).expanduser() if given else None
+    if path and path.is_dir():
+        folders = os.pathsep.join(str(path / inner) for inner in ("", "bin", "build/bin"))
+        found = shutil.which("llama-server", path=folders) or shutil.which("llama", path=folders)
+        if not found:
+            raise BadInput(f"There is no llama-server in {path}.", _INSTALL_HINT)
+    elif path and path.exists():
+        found = str(path)
+        if not os.access(path, os.X_OK):
+            raise BadInput(f"The server {path} is not executable.", "Run chmod +x on it.")
+    elif not (found := shutil.which(given or "llama-server")):
+        cause = f"The server {given} does not exist." if given else "No llama-server is on PATH."
+        raise BadInput(cause, _INSTALL_HINT)
+    program = Path(found).absolute()
+    return [str(program), "serve"] if program.stem == "llama" else [str(program)]
+
+
+def probe_build(command: Sequence[str], env: Mapping[str, str]) -> Build:
+    options = parse_help(ask(command, ["--help"], env))
+    if not {"--port", "--ctx-size", "--parallel"} <= options.keys():
+        raise BadInput(
+            f"{command[0]} is not a llama-server, to judge by its --help.", _INSTALL_HINT
+        )
+    version = re.search(r"^version: (.+)", ask(command, ["--version"], env), re.MULTILINE)
+    server = Server(
+        command=list(command),
+        version=version[1].strip() if version else "unknown",
+        fingerprint=fingerprint(command),
+    )
+    return Build(server, options)
+
+
+def ask(command: Sequence[str], flags: Sequence[str], env: Mapping[str, str]) -> str:
+    """What the binary prints for a question such as --help."""
+    exit_code, output = capture([*command, *flags], child_environment(env), PROBE_TIMEOUT_S)
+    if exit_code != 0:
+        last_line = output.strip().rpartition("\n")[2][:200] or "it printed nothing"
+        ending = "hung" if exit_code is None else system.fatal_signal(exit_code) or "failed"
+        raise BadInput(
+            f"{system.shell_line([*command, *flags])} did not work ({ending}): {last_line}.",
+            "Check that this llama-server runs on this machine, or give --server another.",
+        )
+    return output
+
+
+def fingerprint(command: Sequence[str]) -> str:
+    """A hash of the binary and its libraries, which hold most of the code. Versions can lie."""
+    program = Path(command[0]).resolve()
+    folders = [program.parent, *program.parent.parent.glob("lib*")]
+    folders += program.parent.parent.glob("lib/*-linux-gnu")
+    libraries = {
+        library.resolve()
+        for folder in folders
+        for pattern in ("libllama*", "libggml*", "libmtmd*", "llama*.dll", "ggml*.dll")
+        for library in folder.glob(pattern)
+    }
+    digests = []
+    for path in [program, *sorted(libraries)]:
+        if path.is_file() and os.access(path, os.R_OK):
+            status = path.stat()
+            digests.append(_digest(path, status.st_size, status.st_ctime_ns))
+    return hashlib.sha256("".join(digests).encode()).hexdigest()[:16]
+
+
+@cache
+def _digest(path: Path, _size: int, _changed_ns: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

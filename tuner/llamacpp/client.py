@@ -1,0 +1,132 @@
+"""llama-server's HTTP API, on loopback."""
+
+import json
+import socket
+import time
+from collections.abc import Sequence
+from threading import Thread
+from typing import Any
+
+import httpx
+
+from tuner.records import Status
+from tuner.workloads.endpoint import Generation, Timings, TrialAborted
+
+LOOPBACK = "127.0.0.1"
+_MALFORMED = (ValueError, KeyError, TypeError, AttributeError)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return int(probe.getsockname()[1])
+
+
+def address_flags(port: int) -> list[str]:
+    return ["--host", LOOPBACK, "--port", str(port)]
+
+
+class Client:
+    def __init__(self, port: int, timeout_s: float) -> None:
+        # trust_env would send these requests to the user's proxy.
+        self._http = httpx.Client(
+            base_url=f"http://{LOOPBACK}:{port}",
+            timeout=timeout_s,
+            trust_env=False,
+            verify=False,  # There is no TLS here, and loading certificates costs every boot.
+            # The server closes idle connections, and a reused one would look like a crash.
+            limits=httpx.Limits(max_keepalive_connections=0),
+        )
+
+    def close(self) -> None:
+        self._http.close()
+
+    def is_healthy(self) -> bool:
+        try:
+            return self._http.get("/health", timeout=1).is_success
+        except httpx.HTTPError:
+            return False
+
+    def loaded(self) -> tuple[str | None, int | None]:
+        """The model's path, and the context of each slot, where the server tells them."""
+        props = self._json("GET", "/props")
+        return props.get("model_path"), props.get("default_generation_settings", {}).get("n_ctx")
+
+    def tokenize(self, text: str) -> list[int]:
+        answer = self._json("POST", "/tokenize", {"content": text, "add_special": True})
+        return list(answer.get("tokens", []))
+
+    def generate(
+        self, prompt: Sequence[int], tokens: int, *, reuse_cache: bool, slot: int
+    ) -> Generation:
+        body = {
+            "prompt": list(prompt),
+            "n_predict": tokens,
+            "ignore_eos": True,
+            "temperature": 0,
+            "cache_prompt": reuse_cache,
+            "id_slot": slot,
+            "stream": True,
+        }
+        generation = Generation()
+        # The caller keeps the deadlines. Killing the server ends this thread.
+        Thread(target=self._stream, args=(body, generation), daemon=True).start()
+        return generation
+
+    def _stream(self, body: dict[str, object], generation: Generation) -> None:
+        try:
+            with self._http.stream("POST", "/completion", json=body, timeout=None) as response:
+                if not response.is_success:
+                    response.read()
+                    generation.error = _refusal(response)
+                    return
+                for line in response.iter_lines():
+                    _take(line, generation)
+        except (httpx.HTTPError, RuntimeError) as error:
+            generation.error = f"the connection broke: {error}"
+        except _MALFORMED as error:
+            generation.error = f"the answer was malformed: {error!r}"
+        finally:
+            generation.done.set()
+
+    def _json(self, method: str, path: str, body: object = None) -> dict[str, Any]:
+        try:
+            response = self._http.request(method, path, json=body)
+            if not response.is_success:
+                raise TrialAborted(Status.CRASHED, _refusal(response))
+            return dict(response.json())
+        except httpx.TimeoutException as error:
+            raise TrialAborted(Status.TIMEOUT, f"{path} did not answer") from error
+        except (httpx.HTTPError, *_MALFORMED) as error:
+            raise TrialAborted(Status.CRASHED, f"{path} failed: {error}") from error
+
+
+def _take(line: str, generation: Generation) -> None:
+    kind, _, payload = line.partition(": ")
+    if kind not in ("data", "error") or payload == "[DONE]":
+        return
+    now = time.monotonic()
+    event = json.loads(payload)
+    if kind == "error" or "error" in event:
+        generation.error = f"the server reported: {event.get('error', event).get('message')}"
+        return
+    # A chunk is not a token: half of a character is held back until the rest is generated.
+    generation.tokens = int(event.get("tokens_predicted", generation.tokens + 1))
+    generation.first_token_at = generation.first_token_at or now
+    generation.last_token_at = now
+    if event.get("stop"):
+        timings = event["timings"]
+        generation.timings = Timings(
+            prompt_tokens=int(timings["prompt_n"]),
+            prompt_ms=float(timings["prompt_ms"]),
+            generated_tokens=int(timings["predicted_n"]),
+            generated_ms=float(timings["predicted_ms"]),
+        )
+
+
+def _refusal(response: httpx.Response) -> str:
+    try:
+        message = response.json()["error"]["message"]
+    except _MALFORMED:
+        message = response.text
+    return f"{response.url.path} answered {response.status_code}: {message[:200]}"

@@ -1,0 +1,93 @@
+"""Settings that reach llama-server without being on its command line."""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from tuner import system
+from tuner.errors import BadInput
+from tuner.progress import Listener
+
+_HIDDEN_FLAGS = re.compile(r"LLAMA_(ARG_\w*|LOG_\w*|API_KEY)")
+_INFLUENTIAL = re.compile(
+    r"(GGML|OMP|KMP|GOMP|MKL|OPENBLAS|VK|RADV|HSA|HIP|ROCR|ROCBLAS|SYCL|ZES|ZE)_\w+"
+    r"|LLAMA_\w+_DISABLE|CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|SCALE_LAUNCH_QUEUES|LAUNCH_BLOCKING)"
+    r"|ONEAPI_DEVICE_SELECTOR|(DY)?LD_LIBRARY_PATH|LD_PRELOAD"
+)
+SECRET_NAME = re.compile(r"(^|_)(KEYS?|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+_UNSAFE_CONFIG = re.compile(r"(llamaarg|llama)?(hf.*|modelurl|dockerrepo|api(key|prefix).*|ssl.*)")
+
+
+def inherit_environment(
+    knob_variables: Collection[str], listener: Listener
+) -> tuple[dict[str, str], list[str]]:
+    """The variables that every server is to be given, and those that it must not inherit."""
+    if hidden := sorted(filter(_HIDDEN_FLAGS.fullmatch, os.environ)):
+        listener.warn(
+            f"Ignoring {', '.join(hidden)} from the environment. Flags after -- reach every trial."
+        )
+    unset = [name for name in hidden if name != "LLAMA_API_KEY"]
+    unset += [name for name in knob_variables if name in os.environ]
+    env = {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if _INFLUENTIAL.fullmatch(name) and not SECRET_NAME.search(name) and name not in unset
+    }
+    if "GGML_CUDA_ENABLE_UNIFIED_MEMORY" in env:
+        listener.warn("GGML_CUDA_ENABLE_UNIFIED_MEMORY is set: VRAM overflows silently into RAM.")
+    return env | _config_file_overrides(listener), unset
+
+
+def child_environment(env: Mapping[str, str], unset: Collection[str] = ()) -> dict[str, str]:
+    """Our environment, in which `env` alone decides how the server behaves."""
+    neutral = {
+        name: value
+        for name, value in os.environ.items()
+        if not (_HIDDEN_FLAGS.fullmatch(name) or _INFLUENTIAL.fullmatch(name) or name in unset)
+    }
+    # Without this, an aborting server first runs gdb on itself.
+    return {**neutral, "GGML_NO_BACKTRACE": "1", **env}
+
+
+def system_config_file() -> Path:
+    return system.system_config_folder() / "llama.cpp" / "config.ini"
+
+
+def _config_file_overrides(listener: Listener) -> dict[str, str]:
+    """llama.cpp has no switch for its config files. The user's can be hidden; the other cannot."""
+    if keys := _keys_in(system_config_file()):
+        folded = {key: re.sub("[-_]", "", key.lower()) for key in keys}
+        if unsafe := [key for key in keys if _UNSAFE_CONFIG.fullmatch(folded[key])]:
+            raise BadInput(
+                f"{system_config_file()} sets {', '.join(unsafe)} for every llama-server, "
+                "so a trial would load another model or refuse our requests.",
+                "Move that to your service's own flags.",
+            )
+        listener.warn(
+            f"{system_config_file()} sets {', '.join(keys)}. Builds that read it apply that to "
+            "every trial, unless a flag says otherwise."
+        )
+    user_file = system.user_config_folder() / "llama.cpp" / "config.ini"
+    if not _keys_in(user_file):
+        return {}
+    listener.warn(
+        f"Hiding {user_file} from the trials and the final command. "
+        "Flags after -- reach every trial."
+    )
+    return {system.CONFIG_HOME_VARIABLE: os.devnull}
+
+
+def _keys_in(config_file: Path) -> list[str]:
+    """The keys that apply to every model: those before any section, or under [*]."""
+    try:
+        text = config_file.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError:
+        return []
+    keys, applies = [], True
+    for line in map(str.strip, text.splitlines()):
+        if section := re.match(r"\[\s*(.*?)\s*]", line):
+            applies = section[1] in ("*", "default")
+        elif applies and (entry := re.match(r"([\w.-]+)\s*=", line)) and entry[1] != "version":
+            keys.append(entry[1])
+    return keys

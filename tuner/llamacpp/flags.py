@@ -1,0 +1,81 @@
+"""Rendering intent as the flags and variables of the binary at hand."""
+
+from dataclasses import dataclass
+
+from tuner.llamacpp.build import Build
+from tuner.llamacpp.help import Option, Options
+from tuner.records import Job, Launch, Params, Settings, Value
+from tuner.space.grid import Grid
+from tuner.space.knobs import AUTO, BUILTINS, Space
+
+OLD_LOAD_FLAGS = {
+    AUTO: [],
+    "none": ["--no-mmap"],
+    "mlock": ["--no-mmap", "--mlock"],
+    "mmap+mlock": ["--mlock"],
+    "dio": ["--direct-io"],
+}
+"""How builds without --load-mode spell each mode."""
+
+
+def option_for(knob_name: str, options: Options) -> Option | None:
+    return next((options[flag] for flag in BUILTINS[knob_name].flags if flag in options), None)
+
+
+def with_derived(params: Params) -> Params:
+    """The params as they are saved, with the reference log's name for a mode without mmap."""
+    return params | {"noMmap": True} if params.get("loadMode") in ("none", "mlock") else params
+
+
+@dataclass(frozen=True)
+class Renderer:
+    """Turns the params of one job into a launch."""
+
+    build: Build
+    job: Job
+    settings: Settings
+    launch: Launch
+    space: Space
+    grid: Grid
+
+    def command(self, params: Params) -> list[str]:
+        """Without address, port or logging."""
+        return [*self.build.server.command, *self.flags(params)]
+
+    def flags(self, params: Params) -> list[str]:
+        options = self.build.options
+        words = ["-m", self.job.path, "-c", str(self.settings.total_ctx(self.job.ctx))]
+        words += ["-np", str(self.settings.parallel)]
+        if self.settings.shared_ctx and "--kv-unified" in options:
+            words.append("--kv-unified")
+        if "--fit" in options:
+            words += ["--fit", "off"]
+        if "--device" in options:
+            # A named device that fails to start is an error; an unnamed one is silently the CPU.
+            names = [gpu.device.name for gpu in self.grid.gpus_of(params)]
+            words += ["--device", ",".join(names) or "none"]
+        for name in dict.fromkeys([*BUILTINS, *self.space]):
+            if name in params:
+                words += self.knob_flags(name, params[name])
+        return words + self.launch.flags
+
+    def env(self, params: Params) -> dict[str, str]:
+        knobs = [knob for knob in self.space.values() if knob.name in params]
+        return self.launch.env | {knob.env: str(params[knob.name]) for knob in knobs if knob.env}
+
+    def knob_flags(self, name: str, value: Value) -> list[str]:
+        options = self.build.options
+        if name not in BUILTINS:
+            flag = self.space[name].flag if name in self.space else None
+            if flag is None or value is False:
+                return []
+            words = str(value).split() if options[flag].arity > 1 else [str(value)]
+            return [flag] if value is True else [flag, *words]
+        flag = next((flag for flag in BUILTINS[name].flags if flag in options), None)
+        if name == "loadMode" and (flag is None or value == AUTO):
+            return OLD_LOAD_FLAGS[str(value)]
+        if flag is None:
+            return []
+        if name == "flashAttn" and not options[flag].arity:
+            return [flag] if value == "on" else []
+        return [flag, str(value)]

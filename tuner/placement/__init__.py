@@ -1,0 +1,1 @@
+"""Deciding what goes on which GPU without booting anything."""

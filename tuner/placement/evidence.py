@@ -1,0 +1,145 @@
+"""What real boots have shown about memory, as corrections to the estimates.
+
+An estimate covers the server's buffers. The driver's context, pools that grow on first use and
+scratch that grows with depth are in no estimate, and are learnt here.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tuner.placement.limits import HOST_RESERVE_MIB, Limits
+from tuner.records import Params, Phase, Status, Trial
+
+_USUAL_OVERHEAD_MIB = 500
+"""A CUDA context and its pools, until a boot shows this machine's figure."""
+_STEP_PAST_OOM = 0.02
+"""An OOM shows only that the need was more than the card: by this share of it, at a guess."""
+_CLOSE_MIB = 300
+
+
+@dataclass(frozen=True)
+class Appetite:
+    """The settings on which the memory outside the estimate depends."""
+
+    ubatch: int
+    attention: tuple[str, ...]
+    split_mode: str
+
+    @classmethod
+    def of(cls, params: Params) -> "Appetite":
+        cache = (str(params.get("ctk", "f16")), str(params.get("ctv", "f16")))
+        flash = "off" if params.get("flashAttn") == "off" else "on"
+        return cls(
+            int(params.get("ub", 512)), (*cache, flash), str(params.get("splitMode", "layer"))
+        )
+
+    def distance(self, other: "Appetite") -> float:
+        batches = abs(math.log2(self.ubatch / other.ubatch))
+        return (
+            batches
+            + (self.attention != other.attention)
+            + 9 * (self.split_mode != other.split_mode)
+        )
+
+
+@dataclass(frozen=True)
+class _Residual:
+    """How far one boot's use of one GPU lay above its estimate."""
+
+    appetite: Appetite
+    mib: float
+    at_depth: bool
+    at_load: bool = False
+
+
+class Evidence:
+    def __init__(self, limits: Limits, numbers: Sequence[int], trials: Sequence[Trial]) -> None:
+        self._limits = limits
+        self._numbers = list(numbers)
+        self._trials = trials
+        self._free_mib = list(limits.free_mib)
+        self._measured: list[list[_Residual]] = [[] for _ in numbers]
+        self._exceeded: list[list[_Residual]] = [[] for _ in numbers]
+        for trial in trials:
+            self._learn(trial)
+
+    def budget_mib(self, gpu: int) -> float:
+        return self._limits.budget_mib(gpu, self._free_mib[gpu])
+
+    def host_budget_mib(self) -> float:
+        worked = max((t.estimate.host for t in self._trials if t.status is Status.OK), default=0)
+        too_much = [
+            trial.estimate.host - 0.01
+            for trial in self._trials
+            if trial.shortage and trial.shortage.place == "host" and trial.estimate.host > worked
+        ]
+        return min([self._limits.available_ram_mib() - HOST_RESERVE_MIB, *too_much])
+
+    def correction_mib(self, gpu: int, params: Params) -> float:
+        appetite = Appetite.of(params)
+        surprises = [
+            residual.mib - self._shallow_mib(gpu, residual.appetite)
+            for residual in self._surprises(gpu, appetite)
+        ]
+        return self._shallow_mib(gpu, appetite) + max([0, *surprises])
+
+    def doubt_mib(self, gpu: int, params: Params, *, exact: bool) -> float:
+        """How far over its budget a prediction can be and still deserve a boot."""
+        appetite, budget = Appetite.of(params), max(0.0, self.budget_mib(gpu))
+        measured = self._measured[gpu]
+        if self._exceeded[gpu] or any(residual.appetite == appetite for residual in measured):
+            return 0
+        if measured:
+            return min(_CLOSE_MIB / 3, 0.01 * budget)
+        return min(_CLOSE_MIB, 0.03 * budget) if exact else 0.1 * budget
+
+    def _shallow_mib(self, gpu: int, appetite: Appetite) -> float:
+        """The residual of the most similar boot; of several, the largest."""
+        shallow = [residual for residual in self._measured[gpu] if not residual.at_depth]
+        if not shallow:
+            return _USUAL_OVERHEAD_MIB if self._limits.metered[gpu] else 0
+        return min(shallow, key=lambda r: (r.appetite.distance(appetite), -r.mib)).mib
+
+    def _surprises(self, gpu: int, appetite: Appetite) -> list[_Residual]:
+        """The full-context boots and OOMs that say something about this appetite."""
+        measured = self._measured[gpu]
+        deep = [r for r in measured if r.at_depth and r.appetite.attention == appetite.attention]
+        known = any(r.appetite == appetite for r in measured)
+
+        def bears_on(oom: _Residual) -> bool:
+            alike = oom.appetite.attention == appetite.attention
+            if oom.appetite.split_mode != appetite.split_mode:
+                return False
+            if oom.at_depth:
+                return alike and not deep
+            hungrier = appetite.ubatch >= oom.appetite.ubatch and (alike or oom.at_load)
+            return oom.appetite == appetite or (hungrier and not known)
+
+        return deep + [oom for oom in self._exceeded[gpu] if bears_on(oom)]
+
+    def _learn(self, trial: Trial) -> None:
+        appetite, at_depth = Appetite.of(trial.params), trial.phase is Phase.VALIDATE
+        # Pools reach their size in the first full batch, so an earlier peak would mislead.
+        complete = trial.samples and trial.status in (Status.OK, Status.PRUNED, Status.OVER_LIMIT)
+        for gpu, peak in enumerate(trial.vram):
+            if complete and peak.own and trial.estimate.gpus[gpu]:
+                residual = peak.own - trial.estimate.gpus[gpu]
+                self._measured[gpu].append(_Residual(appetite, residual, at_depth))
+                if peak.source == "driver" and peak.free is not None:
+                    self._free_mib[gpu] = peak.free + peak.own
+        if trial.status is Status.OOM and trial.shortage and trial.shortage.place == "gpu":
+            gpu = self._exhausted(trial, trial.shortage.gpu)
+            repeats = sum(oom.appetite == appetite for oom in self._exceeded[gpu])
+            needed = self._free_mib[gpu] * (1 + _STEP_PAST_OOM * 2**repeats)
+            residual = needed - trial.estimate.gpus[gpu]
+            self._exceeded[gpu].append(_Residual(appetite, residual, at_depth, not trial.boot_s))
+
+    def _exhausted(self, trial: Trial, number: int | None) -> int:
+        """The GPU that the log named, or else the one that had the least to spare."""
+        if number is not None:
+            return self._numbers.index(number)
+        spare = [
+            free - used for free, used in zip(self._free_mib, trial.estimate.gpus, strict=True)
+        ]
+        return spare.index(min(spare))

@@ -1,0 +1,105 @@
+"""Finding the layout that keeps the most of a model on the GPUs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tuner.placement.footprint import Footprint, Layout, gpu_usage_mib
+from tuner.space.layers import layer_counts
+
+_BALANCING_STEPS = 16
+_NEARLY_EQUAL = 0.9
+
+
+@dataclass(frozen=True)
+class Freedom:
+    """What the solver may choose. None is its choice; anything else is given."""
+
+    ngl: int | None = None
+    thinned: int | None = None
+    shares: tuple[float, ...] | None = None
+    packed: bool = False
+    """Fill the GPUs in order, rather than to the same degree."""
+    by_tensor: bool = False
+
+
+def solve(footprint: Footprint, freedom: Freedom, budgets_mib: Sequence[float]) -> Layout | None:
+    """The first rung that fits."""
+    for ngl, thinned in rungs(footprint, freedom):
+        layout = _arrange(footprint, freedom, budgets_mib, ngl, thinned)
+        if layout and _fits(footprint, layout, budgets_mib):
+            return layout
+    return None
+
+
+def closest(footprint: Footprint, freedom: Freedom, budgets_mib: Sequence[float]) -> Layout:
+    """Where nothing fits: the leanest rung, overflowing each GPU as little as it can."""
+    *_, (ngl, thinned) = rungs(footprint, freedom)
+    extra_mib = 0.0
+    while True:
+        stretched = [budget + extra_mib for budget in budgets_mib]
+        if layout := _arrange(footprint, freedom, stretched, ngl, thinned):
+            return layout
+        extra_mib = max(1, extra_mib * 1.5)
+
+
+def rungs(footprint: Footprint, freedom: Freedom) -> Iterator[tuple[int, int]]:
+    """(ngl, thinned), fastest first: every layer gives up its experts before any layer goes."""
+    total = len(footprint.layers)
+    top = total if freedom.ngl is None else min(freedom.ngl, total)
+    thinnings = range(total) if freedom.thinned is None else [freedom.thinned]
+    for thinned in thinnings:
+        yield top, thinned
+    if freedom.ngl is None:
+        for ngl in reversed(range(total)):
+            yield ngl, thinnings[-1]
+
+
+def _arrange(
+    footprint: Footprint, freedom: Freedom, budgets: Sequence[float], ngl: int, thinned: int
+) -> Layout | None:
+    if freedom.shares or freedom.by_tensor:
+        shares = freedom.shares or _tensor_shares(budgets)
+        counts = layer_counts(len(footprint.layers) - 1, ngl, shares)
+        return Layout(ngl, thinned, counts, shares if freedom.by_tensor else None)
+    if (fullest := _fill(footprint, budgets, ngl, thinned)) is None:
+        return None
+    low, high = 0.0, 1.0
+    for _ in range(0 if freedom.packed or len(budgets) < 2 else _BALANCING_STEPS):
+        degree = (low + high) / 2
+        if evener := _fill(footprint, [degree * budget for budget in budgets], ngl, thinned):
+            fullest, high = evener, degree
+        else:
+            low = degree
+    return Layout(ngl, thinned, fullest)
+
+
+def _fill(
+    footprint: Footprint, budgets: Sequence[float], ngl: int, thinned: int
+) -> tuple[int, ...] | None:
+    """Layers are dealt out in runs, so filling each GPU in turn finds a fit if any exists."""
+    layers = footprint.on_gpus(ngl)
+    start, counts = layers.start, []
+    for position, budget in enumerate(budgets):
+        if footprint.gpu_mib(position, range(start, start), ngl, thinned) > budget:
+            return None
+        stop = start
+        while (
+            stop < layers.stop
+            and footprint.gpu_mib(position, range(start, stop + 1), ngl, thinned) <= budget
+        ):
+            stop += 1
+        counts.append(stop - start)
+        start = stop
+    return tuple(counts) if start == layers.stop else None
+
+
+def _fits(footprint: Footprint, layout: Layout, budgets: Sequence[float]) -> bool:
+    usage = gpu_usage_mib(footprint, layout)
+    return all(used <= budget for used, budget in zip(usage, budgets, strict=True))
+
+
+def _tensor_shares(budgets: Sequence[float]) -> tuple[float, ...]:
+    """Even wherever possible: every tensor rounds an uneven split the same way, so it drifts."""
+    if min(budgets) <= 0 or min(budgets) >= _NEARLY_EQUAL * max(budgets):
+        return (1.0,) * len(budgets)
+    return tuple(float(max(1, round(16 * budget / sum(budgets)))) for budget in budgets)

@@ -1,0 +1,27 @@
+"""How the lower layers tell the user what is happening without printing."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tuner.records import Boot, Job, Manifest, Stage, Trial, VramPeak
+
+
+class Listener:
+    """Ignores every event. A display overrides those it shows."""
+
+    def say(self, message: str) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+    def downloading(self, what: str, done_bytes: int, total_bytes: int) -> None: ...
+
+    def run_started(self, folder: Path) -> None: ...
+
+    def job_started(self, manifest: Manifest, job: Job) -> None: ...
+
+    def trial_started(self, boot: Boot, seconds_left: float) -> None:
+        """`seconds_left` is infinite while there is nothing to estimate it from."""
+
+    def trial_running(self, stage: Stage, vram: Sequence[VramPeak]) -> None: ...
+
+    def trial_finished(self, trial: Trial, best: Trial | None) -> None: ...

@@ -1,0 +1,28 @@
+"""The wording that the live display, the summary and the dry run share."""
+
+from tuner.records import Hardware, Job, Manifest
+from tuner.units import plural
+
+
+def hardware_lines(hardware: Hardware) -> list[str]:
+    lines = [
+        f"GPU {gpu.number}: {gpu.device.description} as {gpu.device.name}, "
+        f"{gpu.device.free_mib} of {gpu.device.total_mib} MiB free"
+        + (" (shared with the host)" if gpu.unified else "")
+        for gpu in hardware.gpus
+    ]
+    cpu = f"{hardware.cpu}, {plural(hardware.threads, 'thread')}, {hardware.ram_mib} MiB of RAM"
+    return [f"CPU: {cpu}" if lines else f"CPU only: {cpu}", *lines]
+
+
+def server_line(manifest: Manifest) -> str:
+    return f"Server: {manifest.server.command[0]}, version {manifest.server.version}"
+
+
+def job_line(manifest: Manifest, job: Job) -> str:
+    slots = plural(manifest.request.parallel, "slot")
+    sharing = "shared by" if manifest.request.shared_ctx else "x"
+    return (
+        f"{job.model}: context {job.ctx} {sharing} {slots}, "
+        f"timing {job.prompt_tokens} prompt + {job.gen_tokens} generated tokens"
+    )

@@ -1,0 +1,168 @@
+"""Running a trial on this machine."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner import system
+from tuner.gpu.card import Card
+from tuner.gpu.sampler import Meter, Sampler, wait_for_release
+from tuner.llamacpp import logs
+from tuner.llamacpp.client import Client, address_flags, free_port
+from tuner.llamacpp.diagnosis import PORT_TAKEN, diagnose
+from tuner.llamacpp.environment import child_environment
+from tuner.llamacpp.flags import Renderer
+from tuner.llamacpp.model import Model
+from tuner.placement.limits import Limits
+from tuner.process import Child, supervised
+from tuner.progress import Listener
+from tuner.records import Boot, Failure, Phase, Progress, Sample, Shortage, Stage, Status, Trial
+from tuner.runners import Watch
+from tuner.runners.audit import audit, is_gpu_only, with_spill
+from tuner.workloads.endpoint import TrialAborted
+from tuner.workloads.requests import Deadlines, Requests
+from tuner.workloads.speed import Workload
+
+_PORT_ATTEMPTS = 3
+_HEALTH_INTERVAL_S = 0.05
+_STOP_GRACE_S = 3
+_DYING_S = 1  # A connection breaks a moment before the process that dropped it is gone.
+_RELEASE_S = 20
+_LEAST_RAM_MIB = 192
+
+
+@dataclass(frozen=True)
+class LocalRunner:
+    job: Renderer
+    model: Model
+    prompt: str
+    cards: Mapping[str, Card]
+    limits: Limits
+    deadlines: Deadlines
+    logs_folder: Path
+    listener: Listener
+
+    def measure(self, boot: Boot, watch: Watch | None) -> Trial:
+        log_path = self.logs_folder / f"{boot.id:04}.log"
+        for _ in range(_PORT_ATTEMPTS):  # Another program can take a port that we found free.
+            trial = _Attempt(self, boot, watch).run(log_path)
+            if trial.boot_s is not None or PORT_TAKEN not in logs.read_log(log_path):
+                break
+        return trial
+
+
+class _Attempt:
+    """One server, from its launch until its memory is free again."""
+
+    def __init__(self, runner: LocalRunner, boot: Boot, watch: Watch | None) -> None:
+        self._runner = runner
+        self._boot = boot
+        self._watch = watch
+        gpus = runner.job.grid.setting.gpus
+        self._meters = [Meter(gpu, runner.cards.get(gpu.card or "")) for gpu in gpus]
+        self._started = time.monotonic()
+        self._progress = Progress(stage=Stage.LOAD)
+        self._boot_s: float | None = None
+        self._samples: list[Sample] = []
+        self._full_context: Sample | None = None
+
+    def run(self, log_path: Path) -> Trial:
+        job, port = self._runner.job, free_port()
+        argv = [*self._boot.command, *address_flags(port), *job.build.log_flags]
+        env = child_environment(self._boot.env, job.launch.unset_env)
+        log_path.write_text(f"$ {system.shell_line(argv, self._boot.env)}\n", errors="replace")
+        with (
+            log_path.open("ab") as log,
+            contextlib.closing(Client(port, self._runner.deadlines.base_s)) as client,
+            supervised(argv, env, log) as child,
+        ):
+            with Sampler(self._meters, child) as sampler:
+                failure = self._exercise(client, child, sampler)
+            crashed = failure and failure.status is Status.CRASHED
+            exit_code = child.exit_code(wait_s=_DYING_S if crashed else 0)
+            if not failure:  # A server that is stopped mid-request can hang in its shutdown.
+                child.ask_to_stop(_STOP_GRACE_S)
+        if holding := wait_for_release(self._meters, _RELEASE_S):
+            self._runner.listener.warn(
+                f"GPU {holding[0]} holds more memory than before trial {self._boot.id}. "
+                "Another program may have started on it."
+            )
+        output = logs.read_log(log_path).partition("\n")[2]
+        if failure and failure.status in (Status.CRASHED, Status.TIMEOUT):
+            stage = self._progress.stage
+            failure = diagnose(failure, exit_code, stage, output, self._boot.params, job)
+        return self._trial(failure, logs.read_placement(output), sampler.ram_mib)
+
+    def _exercise(self, client: Client, child: Child, sampler: Sampler) -> Failure | None:
+        def pulse(progress: Progress) -> None:
+            self._pulse(progress, child, sampler)
+
+        runner = self._runner
+        workload = Workload(
+            Requests(client, runner.deadlines, pulse), runner.job.job, runner.prompt
+        )
+        try:
+            while not client.is_healthy():
+                pulse(self._progress)
+                if (waited_s := time.monotonic() - self._started) > runner.deadlines.load_s:
+                    raise TrialAborted(Status.TIMEOUT, f"still loading after {waited_s:.0f} s")
+                time.sleep(_HEALTH_INTERVAL_S)
+            self._check_identity(client)
+            workload.prove_ready()
+            self._boot_s = round(time.monotonic() - self._started, 2)
+            workload.warm_up()
+            for sample in workload.samples():
+                self._samples.append(sample)
+            if self._boot.phase is Phase.VALIDATE:
+                self._full_context = workload.fill_context(runner.job.settings)
+        except TrialAborted as aborted:
+            return aborted.failure
+        return None
+
+    def _pulse(self, progress: Progress, child: Child, sampler: Sampler) -> None:
+        self._progress = progress
+        self._runner.listener.trial_running(progress.stage, [m.peak() for m in self._meters])
+        if child.exit_code() is not None:
+            raise TrialAborted(Status.CRASHED, "the server exited")
+        if sampler.available_ram_mib < _LEAST_RAM_MIB:
+            cause = f"stopped with {sampler.available_ram_mib} MiB of host RAM left"
+            raise TrialAborted(Status.OOM, cause, shortage=Shortage(place="host"))
+        if self._watch and (reason := self._watch(progress)):
+            raise TrialAborted(Status.PRUNED, reason)
+
+    def _check_identity(self, client: Client) -> None:
+        job = self._runner.job.job
+        path, slot_ctx = client.loaded()
+        if path and Path(path).name != Path(job.path).name:
+            raise TrialAborted(Status.CRASHED, f"the port was answered by a server with {path}")
+        if slot_ctx and slot_ctx < job.ctx:
+            raise TrialAborted(
+                Status.UNSUPPORTED, f"the server cut the context from {job.ctx} to {slot_ctx}"
+            )
+
+    def _trial(self, failure: Failure | None, placed: logs.Placed, ram_mib: int) -> Trial:
+        runner = self._runner
+        split_by_tensor = any(name.startswith("Meta") for name in placed.buffers_mib)
+        logged = placed.buffers_mib if self._boot_s and not split_by_tensor else {}
+        vram = [
+            with_spill(meter.peak(logged.get(meter.gpu.device.name, 0) if logged else None), placed)
+            for meter in self._meters
+        ]
+        if self._boot_s and not (failure and failure.status.failed):
+            found = audit(self._boot, placed, vram, runner.model, runner.job.grid, runner.limits)
+            failure = found or failure
+        return Trial(
+            **dict(self._boot),
+            **(dict(failure) if failure else {"status": Status.OK}),
+            samples=self._samples,
+            full_context=self._full_context,
+            stopped_at=self._progress if failure else None,
+            boot_s=self._boot_s,
+            duration_s=round(time.monotonic() - self._started, 2),
+            vram=vram,
+            buffers_mib={name: round(mib, 2) for name, mib in placed.buffers_mib.items()},
+            ram_mib=ram_mib or None,
+            gpu_only=is_gpu_only(self._boot, placed, runner.job.grid),
+        )

@@ -1,0 +1,1 @@
+"""Choosing what to boot next, and what wins. It deals in knobs, never in flags or processes."""

@@ -1,0 +1,56 @@
+"""The reasons not to spend a boot on a candidate."""
+
+from collections.abc import Sequence
+
+from tuner.placement.planner import Plan
+from tuner.records import Candidate, Trial
+from tuner.space.grid import PLACEMENT_KNOBS, Grid
+from tuner.space.knobs import AUTO
+
+REPEAT = "is a repeat"
+_OFFLOAD_TOLERANCE = 1.15
+
+
+def objection(
+    plan: Plan, grid: Grid, earlier: Sequence[Candidate], leader: Candidate | None
+) -> str | None:
+    """Why the plan is pointless after the earlier candidates, if it is."""
+    if _is_repeat(plan, grid, earlier):
+        return REPEAT
+    stated = (grid.setting.defaults | plan.params).items()
+    for trial in earlier:
+        if isinstance(trial, Trial) and trial.refused and trial.refused.items() <= stated:
+            return f"was refused in trial {trial.id}"
+    if not plan.worth_a_boot:
+        return f"needs {plan.excess_mib} MiB more than the limit on {plan.limit}"
+    if leader and _cannot_win(plan, leader):
+        return f"leaves {plan.estimate.offloaded:.0f} MiB on the CPU, so it cannot win"
+    return None
+
+
+def _is_repeat(plan: Plan, grid: Grid, earlier: Sequence[Candidate]) -> bool:
+    """The same params; or the same choices placed anew, with no more of the model on the GPUs."""
+    params, choices = grid.identity(plan.params), grid.identity(plan.choices)
+    for other in earlier:
+        if grid.identity(other.params) == params:
+            return True
+        if not plan.by_llama_cpp and grid.identity(other.choices) == choices:
+            fitted = not any(_lacked_memory(each, other, grid) for each in earlier)
+            if fitted and other.estimate.offloaded <= plan.estimate.offloaded:
+                return True
+    return False
+
+
+def _lacked_memory(boot: Candidate, configuration: Candidate, grid: Grid) -> bool:
+    failed = isinstance(boot, Trial) and boot.status.lacked_memory
+    return failed and grid.identity(boot.params) == grid.identity(configuration.params)
+
+
+def _cannot_win(plan: Plan, leader: Candidate) -> bool:
+    """Whatever stays on the CPU slows every token, by more than any other knob wins back."""
+    deliberate = plan.choices.get("moeCacheMib") or any(
+        plan.choices.get(name, AUTO) not in (AUTO, 0) for name in PLACEMENT_KNOBS[1:]
+    )
+    if deliberate or plan.by_llama_cpp or plan.choices["ngl"] != AUTO:
+        return False
+    return plan.estimate.offloaded > _OFFLOAD_TOLERANCE * leader.estimate.offloaded

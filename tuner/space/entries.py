@@ -1,0 +1,195 @@
+"""Turning the entries of a search-space file into knobs, and back."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from tuner.errors import BadInput, did_you_mean
+from tuner.records import Value
+from tuner.space.knobs import BUILTINS, SHORTHANDS, SPELLINGS, Knob, Space, fold
+from tuner.units import parse_count
+
+MAX_VALUES = 256
+_RANGE_KEYS = ("min", "max", "step")
+_NULLS = {"", "~", "null"}
+
+
+@dataclass(frozen=True)
+class Document:
+    source: str
+    from_preset: bool
+
+    def knobs(self, section: Node) -> Space:
+        space: Space = {}
+        for key, entry in self._pairs(section):
+            knob = self._knob(key, entry)
+            for other in space.values():
+                if _target(knob) == _target(other) or knob.name == other.name:
+                    raise self.error(
+                        key, f"{knob.name} is already set at {other.origin}.", "Keep one of them."
+                    )
+            space[knob.name] = knob
+        return space
+
+    def fields(self, mapping: Node, allowed: Sequence[str]) -> dict[str, Node]:
+        found: dict[str, Node] = {}
+        for key, node in self._pairs(mapping):
+            name = self.text(key).lower()
+            if name in found:
+                raise self.error(key, f"{name} appears twice.", "Keep one of them.")
+            if name not in allowed:
+                misplaced = "knobs" in allowed and fold(name) in SPELLINGS
+                hint = "Indent it under knobs. " if misplaced else did_you_mean(name, allowed)
+                raise self.error(
+                    key,
+                    f"unknown key {self.text(key)!r}.",
+                    f"{hint}The keys here are {', '.join(allowed)}.",
+                )
+            found[name] = node
+        return found
+
+    def text(self, node: Node) -> str:
+        if not isinstance(node, ScalarNode):
+            raise self.error(node, "one value belongs here.", "Remove the brackets or nesting.")
+        if "\0" in node.value:
+            raise self.error(node, "a value cannot hold a NUL character.", "Remove it.")
+        return str(node.value).strip()
+
+    def error(self, node: Node, cause: str, remedy: str) -> BadInput:
+        return BadInput(f"{self._place(node)}: {cause}", remedy)
+
+    def _place(self, node: Node) -> str:
+        return f"{self.source}, line {node.start_mark.line + 1}"
+
+    def _pairs(self, node: Node) -> list[tuple[Node, Node]]:
+        if isinstance(node, MappingNode):
+            return list(node.value)
+        if isinstance(node, ScalarNode) and not node.value:
+            return []
+        raise self.error(
+            node,
+            "expected lines of the form `name: value`.",
+            "Write them without a leading dash, and with a space after the colon.",
+        )
+
+    def _knob(self, key: Node, entry: Node) -> Knob:
+        name = self.text(key)
+        fields = {}
+        if isinstance(entry, MappingNode):
+            fields = self.fields(entry, ("flag", "env", "values", *_RANGE_KEYS))
+        flag, env = self._flag_and_env(key, fields)
+        builtin = None if env else SPELLINGS.get(fold(flag or name))
+        if builtin:
+            name, flag = builtin.name, None
+        elif not (flag or env):
+            name, flag = self._name_and_flag(key)
+        elif fold(name) in SPELLINGS:
+            raise self.error(key, f"{name} is a built-in knob's name.", "Name this one otherwise.")
+        parse = builtin.parse if builtin else _as_typed
+        values = [
+            self._parse(node, name, text, parse) for node, text in self._texts(entry, fields, name)
+        ]
+        unique = tuple(dict.fromkeys(values))
+        return Knob(name, unique, self._place(key), flag, env, self.from_preset)
+
+    def _flag_and_env(self, key: Node, fields: dict[str, Node]) -> tuple[str | None, str | None]:
+        flag, env = (self.text(fields[f]) if f in fields else None for f in ("flag", "env"))
+        if flag is not None and env is not None:
+            raise self.error(key, "a knob is a flag or a variable.", "Keep either flag or env.")
+        if flag is not None and not re.fullmatch(r"--?[A-Za-z][\w.-]*", flag):
+            raise self.error(key, f"{flag!r} is not one flag.", "Write it as in `flag: --poll`.")
+        if env is not None and not re.fullmatch(r"[A-Za-z_]\w*", env, re.ASCII):
+            raise self.error(key, f"{env!r} is not a variable's name.", "Give the name alone.")
+        return flag, env
+
+    def _name_and_flag(self, key: Node) -> tuple[str, str]:
+        """A key such as `--cache-reuse` is a flag knob, and is named cacheReuse."""
+        text = self.text(key)
+        if re.fullmatch(r"--?[A-Za-z][\w.-]*", text):
+            first, *others = re.split("[-_]", text.lstrip("-"))
+            return first + "".join(word.capitalize() for word in others), text
+        known = [*BUILTINS, *SHORTHANDS]
+        known += [flag.lstrip("-") for knob in BUILTINS.values() for flag in knob.flags]
+        raise self.error(
+            key,
+            f"unknown knob {text!r}.",
+            did_you_mean(text, known)
+            + "Any other flag is written as `name: {flag: --flag, values: [...]}`.",
+        )
+
+    def _texts(
+        self, entry: Node, fields: dict[str, Node], name: str
+    ) -> list[tuple[Node, str | None]]:
+        """Each value as it was typed, with the node to blame for it."""
+        if "values" in fields and not fields.keys() & _RANGE_KEYS:
+            entry = fields["values"]
+            fields = self.fields(entry, _RANGE_KEYS) if isinstance(entry, MappingNode) else {}
+        if isinstance(entry, MappingNode):
+            return [(entry, text) for text in self._range(entry, fields)]
+        nodes = entry.value if isinstance(entry, SequenceNode) else [entry]
+        if not 0 < len(nodes) <= MAX_VALUES:
+            raise self.error(
+                entry, f"{name} has {len(nodes)} values.", f"Give it between 1 and {MAX_VALUES}."
+            )
+        return [(node, self._value_text(node, name)) for node in nodes]
+
+    def _value_text(self, node: Node, name: str) -> str | None:
+        if isinstance(node, SequenceNode) and name in ("tensorSplit", "devices"):
+            return ",".join(self.text(part) for part in node.value)
+        text = self.text(node)
+        unquoted = isinstance(node, ScalarNode) and node.style is None
+        return None if unquoted and text.lower() in _NULLS else text
+
+    def _range(self, entry: Node, fields: dict[str, Node]) -> list[str]:
+        if "values" in fields or not {"min", "max"} <= fields.keys():
+            raise self.error(entry, "the values are unclear.", "Give either values or min and max.")
+        low, high = self._number(fields["min"]), self._number(fields["max"])
+        step = self._number(fields["step"]) if "step" in fields else Decimal(1)
+        if step <= 0 or high < low:
+            raise self.error(entry, "the range is empty.", "Give min <= max and a step above 0.")
+        count = int((high - low) / step) + 1
+        if count > MAX_VALUES:
+            raise self.error(
+                entry, f"the range has {count} values, over {MAX_VALUES}.", "Give a larger step."
+            )
+        return [f"{(low + step * index).normalize():f}" for index in range(count)]
+
+    def _number(self, node: Node) -> Decimal:
+        text = self.text(node)
+        try:
+            return Decimal(text if re.fullmatch(r"-?\d{0,12}\.\d+", text) else parse_count(text))
+        except ValueError as error:
+            raise self.error(node, f"{text!r} is not a number.", "Write it as 2 or 0.5.") from error
+
+    def _parse(
+        self, node: Node, name: str, text: str | None, parse: Callable[[str], Value]
+    ) -> Value | None:
+        try:
+            return None if text is None else parse(text)
+        except ValueError as error:
+            listed = re.search(r"[,;\s]", text or "") and name not in ("tensorSplit", "devices")
+            remedy = "Several values are written [1, 2]." if listed else "Correct the value."
+            raise self.error(node, f"{name}: {error}.", remedy) from error
+
+
+def dump_knob(knob: Knob) -> object:
+    values = list(knob.values)
+    if knob.flag:
+        return {"flag": knob.flag, "values": values}
+    return {"env": knob.env, "values": values} if knob.env else values
+
+
+def _target(knob: Knob) -> str:
+    return knob.flag or knob.env or knob.name
+
+
+def _as_typed(text: str) -> Value:
+    """A number where that loses nothing, so that the server receives exactly what was written."""
+    if re.fullmatch(r"0|-?[1-9]\d{0,17}", text):
+        return int(text)
+    if re.fullmatch(r"-?\d+\.\d+", text) and str(float(text)) == text:
+        return float(text)
+    return text

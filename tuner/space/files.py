@@ -1,0 +1,112 @@
+"""Finding, reading and writing search-space files."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from tuner.errors import BadInput, did_you_mean
+from tuner.space.entries import Document, dump_knob
+from tuner.space.knobs import Space
+
+SPACE_VERSION = 1
+MAX_FILE_BYTES = 64 * 1024
+
+# A wheel holds the presets inside the package; a checkout holds them beside it.
+_PACKAGE = Path(__file__).parent.parent
+_PRESETS = next(
+    folder
+    for folder in (_PACKAGE / "search_spaces", _PACKAGE.parent / "search_spaces")
+    if folder.is_dir()
+)
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
+
+
+def load_space(name_or_path: str) -> Space:
+    path = Path(name_or_path).expanduser()
+    if not path.is_file() and name_or_path.lower() in preset_names():
+        return load_preset(name_or_path.lower())
+    if not path.exists():
+        raise BadInput(
+            f"The search space {name_or_path} is neither a file nor a preset.",
+            did_you_mean(name_or_path, preset_names())
+            + f"The presets are {', '.join(preset_names())}.",
+        )
+    return _read(path, from_preset=False)
+
+
+def load_preset(name: str) -> Space:
+    return _read(_PRESETS / f"{name}.yaml", from_preset=True)
+
+
+def dump_space(space: Space) -> str:
+    """The space as a file that needs no preset, and that `load_space` reads back."""
+    knobs = {name: dump_knob(knob) for name, knob in space.items()}
+    return yaml.safe_dump(
+        {"version": SPACE_VERSION, "knobs": knobs}, sort_keys=False, default_flow_style=None
+    )
+
+
+def _read(path: Path, *, from_preset: bool) -> Space:
+    document = Document(f"preset {path.stem}" if from_preset else str(path), from_preset)
+    sections = document.fields(_compose(path), ("version", "extends", "knobs"))
+    version = sections.get("version")
+    if version and document.text(version) not in (str(SPACE_VERSION), f"{SPACE_VERSION}.0"):
+        raise document.error(
+            version,
+            f"version {document.text(version)} is not a format that this tune reads.",
+            f"Write version: {SPACE_VERSION}, or upgrade tune.",
+        )
+    inherited: Space = {}
+    if parent := sections.get("extends"):
+        name = document.text(parent).lower().removesuffix(".yaml").replace("_", "-")
+        if name not in preset_names():
+            raise document.error(
+                parent,
+                f"there is no preset named {name}.",
+                did_you_mean(name, preset_names()) + f"They are {', '.join(preset_names())}.",
+            )
+        inherited = load_preset(name)
+    elif "knobs" not in sections:
+        raise BadInput(f"{path} has no knobs.", "Add a knobs: section, or extends: with a preset.")
+    return inherited | (document.knobs(sections["knobs"]) if "knobs" in sections else {})
+
+
+def _compose(path: Path) -> yaml.Node:
+    """The file as nodes, which keep their line numbers and leave `on` and `0.10` as typed."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise BadInput(
+                f"{path} is larger than the {MAX_FILE_BYTES // 1024} KiB allowed a search space.",
+                "Check the path, or write long lists as {min, max, step}.",
+            )
+        root: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.", "Check --space.") from error
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(path, error) from error
+    except yaml.YAMLError as error:
+        raise BadInput(f"{path} is not UTF-8 or UTF-16 text.", "Save it as UTF-8.") from error
+    except RecursionError as error:
+        raise BadInput(f"{path} is nested too deeply.", "Check its brackets.") from error
+    if root is None:
+        raise BadInput(f"{path} is empty.", "Add a knobs: section, or extends: with a preset.")
+    return root
+
+
+def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> BadInput:
+    # An unclosed bracket or quote is noticed lines later; the context is where it was opened.
+    unclosed = re.search("flow (sequence|mapping)|quoted|simple key", error.context or "")
+    mark = error.context_mark if unclosed else error.problem_mark
+    line = f", line {mark.line + 1}" if mark else ""
+    if "'\\t'" in (error.problem or ""):
+        return BadInput(f"{path}{line}: YAML allows no tab here.", "Use spaces.")
+    return BadInput(
+        f"{path}{line}: this is not valid YAML ({error.problem}).",
+        "Check the indentation, brackets and quotes there.",
+    )

@@ -1,0 +1,188 @@
+"""Everything that differs between operating systems. Only the Linux paths are tested."""
+
+import contextlib
+import math
+import os
+import platform
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from tuner.units import MIB
+
+WINDOWS = sys.platform == "win32"
+EXECUTABLE_SUFFIX = ".exe" if WINDOWS else ""
+CONDA_BIN = Path("Library/bin" if WINDOWS else "bin")
+CONFIG_HOME_VARIABLE = "APPDATA" if WINDOWS else "XDG_CONFIG_HOME"
+DRM_FOLDER = Path("/sys/class/drm")
+PROCESS_FOLDER = Path("/proc")
+_CGROUPS = Path("/sys/fs/cgroup")
+
+# The guard's second read returns when the pipe closes, which it does however we die.
+_POSIX_GUARD = 'read group || exit; read _; kill -s KILL -- "-$group"'
+_WINDOWS_GUARD = (
+    "import subprocess, sys; pid = sys.stdin.read().strip();"
+    "subprocess.run(['taskkill', '/T', '/F', '/PID', pid], capture_output=True)"
+)
+# The child reports to the guard itself, so there is no moment in which it runs unguarded.
+# An aborting server would otherwise dump a core the size of the model.
+_POSIX_LAUNCHER = 'echo $$ >&0; ulimit -c 0; exec "$@" </dev/null'
+
+
+def spawn_guarded(
+    argv: Sequence[str], env: Mapping[str, str], output: IO[bytes]
+) -> tuple[subprocess.Popen[bytes], subprocess.Popen[bytes]]:
+    """Start a child in its own process group, and a guard that kills the group if we die."""
+    if sys.platform == "win32":
+        apart = subprocess.CREATE_NEW_PROCESS_GROUP
+        guard = subprocess.Popen(
+            [sys.executable, "-I", "-c", _WINDOWS_GUARD], stdin=subprocess.PIPE, creationflags=apart
+        )
+        child = subprocess.Popen(
+            argv,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            creationflags=apart,
+        )
+        assert guard.stdin
+        os.write(guard.stdin.fileno(), str(child.pid).encode())
+        return child, guard
+    guard = subprocess.Popen(
+        ["/bin/sh", "-c", _POSIX_GUARD],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    child = subprocess.Popen(
+        ["/bin/sh", "-c", _POSIX_LAUNCHER, "sh", *argv],
+        env=env,
+        stdin=guard.stdin,
+        stdout=output,
+        stderr=output,
+        start_new_session=True,
+    )
+    return child, guard
+
+
+def signal_group(child: subprocess.Popen[bytes], *, force: bool) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        if sys.platform == "win32":
+            child.terminate()
+        else:
+            os.killpg(child.pid, signal.SIGKILL if force else signal.SIGTERM)
+
+
+def fatal_signal(exit_code: int) -> str | None:
+    """The signal behind an exit code, whether we saw it or a wrapper script's shell did."""
+    number = -exit_code if exit_code < 0 else exit_code - 128
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return None
+
+
+def physical_cores() -> int:
+    return psutil.cpu_count(logical=False) or os.cpu_count() or 1
+
+
+def usable_threads() -> int:
+    """Logical CPUs, less what an affinity mask or a container's quota withholds."""
+    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    quota = re.match(r"(\d+) (\d+)", read_or_empty(_CGROUPS / "cpu.max"))
+    return min(count, math.ceil(int(quota[1]) / int(quota[2]))) if quota else count
+
+
+def available_ram_mib() -> int:
+    """What can be allocated without swapping, inside a container's or a service's limit too."""
+    available = psutil.virtual_memory().available
+    group = re.search(r"^0::/(.*)", read_or_empty("/proc/self/cgroup"), re.MULTILINE)
+    inner = Path(group[1] if group else "")
+    for folder in (_CGROUPS / each for each in (inner, *inner.parents)):
+        limit = read_or_empty(folder / "memory.max").strip()
+        # File cache counts against the limit as well, but the kernel drops it to make room.
+        held = re.findall(
+            r"^(?:anon|shmem) (\d+)", read_or_empty(folder / "memory.stat"), re.MULTILINE
+        )
+        if limit.isdigit():
+            available = min(available, int(limit) - sum(map(int, held)))
+    return available // MIB
+
+
+def cpu_name() -> str:
+    name = re.search(r"^model name\s*:\s*(.+)", read_or_empty("/proc/cpuinfo"), re.MULTILINE)
+    return name[1] if name else platform.processor() or platform.machine()
+
+
+def boot_id() -> str:
+    """A value that changes when the host restarts."""
+    return read_or_empty("/proc/sys/kernel/random/boot_id").strip() or str(psutil.boot_time() // 60)
+
+
+def service_of(pid: int) -> str | None:
+    """The systemd service that a process belongs to."""
+    unit = re.search(r"/([^/\n]+\.service)$", read_or_empty(f"/proc/{pid}/cgroup"), re.MULTILINE)
+    return unit[1] if unit else None
+
+
+def shared_lock_folder() -> Path:
+    """A folder that all users see alike. TMPDIR differs between them, so it is not asked."""
+    return Path(tempfile.gettempdir() if WINDOWS else "/tmp")
+
+
+def system_config_folder() -> Path:
+    return Path(os.environ.get("PROGRAMDATA", "") if WINDOWS else "/etc")
+
+
+def user_config_folder() -> Path:
+    return Path(os.environ.get(CONFIG_HOME_VARIABLE) or Path.home() / ".config")
+
+
+def sync_folder(folder: Path) -> None:
+    """Make a new or renamed entry survive a power cut, where the file system can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def shell_line(
+    argv: Sequence[str], env: Mapping[str, str] | None = None, unset: Sequence[str] = ()
+) -> str:
+    """A command for a POSIX shell, or for PowerShell on Windows."""
+    env = env or {}
+    if WINDOWS:
+        steps = [f"$env:{name} = $null" for name in unset]
+        steps += [f"$env:{name} = {_powershell_text(value)}" for name, value in env.items()]
+        return "; ".join([*steps, " ".join(["&", *map(_powershell_text, argv)])])
+    words = [word for name in unset for word in ("-u", name)]
+    words += [f"{name}={value}" for name, value in env.items()]
+    if not words:
+        return shlex.join(argv)
+    # env would take a program path that holds "=" for one more variable.
+    through_shell = ["sh", "-c", 'exec "$0" "$@"'] if "=" in argv[0] else []
+    return shlex.join(["env", *words, *through_shell, *argv])
+
+
+def _powershell_text(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def read_or_empty(path: str | Path) -> str:
+    """A kernel file, which another system or driver may not have."""
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""

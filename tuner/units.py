@@ -1,0 +1,47 @@
+"""Quantities as people type and read them."""
+
+import re
+
+MIB = 1024 * 1024
+GIB = 1024 * MIB
+
+_SECONDS = {"h": 3600, "m": 60, "s": 1}
+_DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)\s*(h(?:ours?|rs?)?|m(?:in\w*)?|s(?:ec\w*)?)\s*")
+
+
+def parse_count(text: str) -> int:
+    """A whole number, where a trailing k means 1024."""
+    match = re.fullmatch(r"(-?\d{1,12})\s*(k?)", text.strip(), re.IGNORECASE)
+    if not match:
+        raise ValueError(f"{text!r} is not a whole number such as 512 or 32k")
+    return int(match[1]) * (1024 if match[2] else 1)
+
+
+def parse_mib(text: str) -> int:
+    """MiB, unless a unit says GiB. Card makers write GB for that too."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*(?:([mg])(?:i?b)?)?", text.strip().lower())
+    if not match:
+        raise ValueError(f"{text!r} is not an amount of memory such as 512 (MiB) or 11.5G")
+    return int(float(match[1]) * (1024 if match[2] == "g" else 1))
+
+
+def parse_duration_s(text: str) -> float:
+    """Seconds in `90s`, `20m` or `1h30m`. A bare number could be either, so it is refused."""
+    lowered = text.strip().lower()
+    parts = _DURATION_PART.findall(lowered)
+    seconds = sum(float(amount) * _SECONDS[unit[0]] for amount, unit in parts)
+    if _DURATION_PART.sub("", lowered) or seconds <= 0:
+        raise ValueError(f"{text!r} is not a duration with a unit, such as 90s, 20m or 1h30m")
+    return seconds
+
+
+def format_duration(seconds: float) -> str:
+    minutes, rest = divmod(max(0, round(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -1,0 +1,71 @@
+"""The plan of a run, without a boot or a file."""
+
+from dataclasses import dataclass
+
+from tuner.gpu.occupancy import check_neighbours
+from tuner.llamacpp.flags import with_derived
+from tuner.placement.planner import Plan
+from tuner.progress import Listener
+from tuner.records import Manifest, Preview
+from tuner.search.labels import BASELINE, label_of
+from tuner.search.openings import baseline_plan, openings
+from tuner.search.screening import REPEAT, objection
+from tuner.workflows.advice import memory_advice
+from tuner.workflows.inspection import inspect
+from tuner.workflows.preparation import Prepared, choose_space, prepare
+from tuner.workflows.request import Request
+
+
+@dataclass(frozen=True)
+class DryRun:
+    manifest: Manifest
+    models: dict[str, str]
+    """A description of each."""
+    previews: list[Preview]
+    advice: dict[str, str]
+    """For each model of which nothing fits."""
+
+
+def dry_run(request: Request, listener: Listener) -> DryRun:
+    site, chosen, pins = inspect(request, listener)
+    check_neighbours(site.manifest.hardware.gpus, site.cards, listener, allow_busy=True)
+    previews, advice = [], {}
+    for job in site.manifest.jobs:
+        space = choose_space(site, job, chosen, pins)
+        prepared = prepare(site, job, space, listener)
+        found = _previews(prepared)
+        if all(preview.reason for preview in found):
+            advice[job.model] = memory_advice(site, prepared.problem, space, [])
+        previews += found
+    models = {name: model.description for name, model in site.models.items()}
+    return DryRun(site.manifest, models, previews, advice)
+
+
+def _previews(prepared: Prepared) -> list[Preview]:
+    """The openings as they would go if the configuration with the most on the GPUs stayed ahead."""
+    problem, grid = prepared.problem, prepared.problem.grid
+    baseline = baseline_plan(problem)
+    fitting = [plan for plan in (baseline, *openings(problem, [], baseline)) if not plan.excess_mib]
+    leader = min(fitting, key=lambda plan: plan.estimate.offloaded, default=baseline)
+    seen: list[Plan] = []
+    previews = []
+    for plan in (baseline, *openings(problem, [], leader)):
+        reason = objection(plan, grid, seen, None if plan is baseline else leader)
+        if reason == REPEAT:
+            continue
+        if plan.excess_mib and not reason:
+            reason = f"is {plan.excess_mib} MiB over the limit on {plan.limit}: close enough to try"
+        seen.append(plan)
+        previews.append(
+            Preview(
+                model=problem.job.model,
+                label=BASELINE if plan is baseline else label_of(plan, grid),
+                params=with_derived(plan.params),
+                command=prepared.renderer.command(plan.params),
+                env=prepared.renderer.env(plan.params),
+                predicted_vram_mib=plan.predicted_vram_mib,
+                predicted_ram_mib=round(plan.estimate.host),
+                reason=reason,
+            )
+        )
+    return previews

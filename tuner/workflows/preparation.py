@@ -1,0 +1,83 @@
+"""Putting together all that one model's search needs."""
+
+from dataclasses import dataclass
+
+from tuner import system
+from tuner.gpu.sampler import Meter
+from tuner.llamacpp.adapt import adapt_space, build_defaults
+from tuner.llamacpp.flags import Renderer
+from tuner.llamacpp.memory import Memory
+from tuner.llamacpp.model import Model
+from tuner.placement.limits import Limits
+from tuner.placement.planner import Planner
+from tuner.progress import Listener
+from tuner.records import Job
+from tuner.search.lab import Problem
+from tuner.space.files import load_preset
+from tuner.space.grid import Grid, Setting
+from tuner.space.knobs import Space
+from tuner.workflows.inspection import Site
+
+
+@dataclass(frozen=True)
+class Prepared:
+    problem: Problem
+    model: Model
+    renderer: Renderer
+    limits: Limits
+
+
+def prepare(site: Site, job: Job, space: Space, listener: Listener) -> Prepared:
+    manifest, model, options = site.manifest, site.models[job.model], site.build.options
+    hardware, settings = manifest.hardware, manifest.request
+    setting = Setting(
+        total_ctx=settings.total_ctx(job.ctx),
+        layers=model.layers,
+        has_experts=model.has_experts,
+        gpus=hardware.gpus,
+        cores=hardware.cores,
+        threads=hardware.threads,
+        defaults=build_defaults(options, hardware.cores),
+    )
+    for knob in space.values():
+        if not (setting.gives_effect_to(knob.name) or knob.from_preset):
+            listener.warn(
+                f"{knob.name} has no effect with this model and hardware, so it is dropped."
+            )
+    useful = {name: knob for name, knob in space.items() if setting.gives_effect_to(name)}
+    adapted = adapt_space(useful, options, manifest.launch.flags, listener)
+    grid = Grid(adapted, setting)
+    renderer = Renderer(site.build, job, settings, manifest.launch, adapted, grid)
+    limits = _limits(site)
+    planner = Planner(grid, Memory(model, renderer), limits)
+    return Prepared(Problem(job, settings, grid, planner), model, renderer, limits)
+
+
+def choose_space(site: Site, job: Job, chosen: Space | None, pins: Space) -> Space:
+    """The user's space, or the preset that suits the model and the hardware; then their pins."""
+    if chosen is None:
+        chosen = load_preset(_suitable_preset(site, job, pins))
+    return chosen | pins
+
+
+def _suitable_preset(site: Site, job: Job, pins: Space) -> str:
+    gpus = site.manifest.hardware.gpus
+    if not gpus:
+        return "cpu"
+    name = "multi-gpu" if len(gpus) > 1 else "single-gpu"
+    problem = prepare(site, job, load_preset(name) | pins, Listener()).problem
+    if problem.planner.place(problem.grid.stock).estimate.offloaded:
+        return "moe-offload" if problem.grid.setting.has_experts else "dense-offload"
+    return name
+
+
+def _limits(site: Site) -> Limits:
+    settings, gpus = site.manifest.request, site.manifest.hardware.gpus
+    meters = [Meter(gpu, site.cards.get(gpu.card or "")) for gpu in gpus]
+    return Limits(
+        free_mib=[meter.free_mib for meter in meters],
+        metered=[meter.has_driver for meter in meters],
+        headroom_mib=settings.headroom_mib,
+        vram_limit_mib=settings.vram_limit_mib,
+        available_ram_mib=system.available_ram_mib,
+    )

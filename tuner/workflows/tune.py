@@ -1,0 +1,138 @@
+"""The main job."""
+
+import contextlib
+import math
+import re
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+
+from tuner.errors import TuneError
+from tuner.gpu.occupancy import check_neighbours, claim_gpus
+from tuner.progress import Listener
+from tuner.records import Final, Job, Manifest, Trial
+from tuner.runners.local import LocalRunner
+from tuner.search.confirm import conclude
+from tuner.search.explore import explore
+from tuner.search.standings import Standings
+from tuner.space.knobs import Space
+from tuner.store.folder import RunFolder, check_unused, create_run, resume_command
+from tuner.workflows.advice import explain_failure
+from tuner.workflows.final import final_record
+from tuner.workflows.inspection import Site, inspect
+from tuner.workflows.lab import RecordingLab
+from tuner.workflows.preparation import Prepared, choose_space, prepare
+from tuner.workflows.request import Request
+from tuner.workloads.requests import Deadlines
+from tuner.workloads.speed import builtin_prompt
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run as it stands at the end."""
+
+    path: Path
+    manifest: Manifest
+    trials: list[Trial]
+    finals: list[Final]
+    failures: Mapping[str, TuneError]
+    """By model, for those that have no FINAL."""
+
+    @classmethod
+    def of(cls, folder: RunFolder, failures: Mapping[str, TuneError]) -> "Run":
+        return cls(folder.path, folder.manifest, folder.trials, folder.finals(), failures)
+
+
+def tune(request: Request, listener: Listener) -> Run:
+    if request.out:
+        check_unused(request.out.expanduser())
+    site, chosen, pins = inspect(request, listener)
+    started = time.monotonic()
+    manifest = site.manifest
+    with exclusive_hardware(site, listener, allow_busy=request.allow_busy):
+        spaces = {job.model: choose_space(site, job, chosen, pins) for job in manifest.jobs}
+        prepared = [prepare(site, job, spaces[job.model], listener) for job in manifest.jobs]
+        path = request.out.expanduser() if request.out else _default_path(manifest.jobs[0])
+        with create_run(path, manifest, spaces, builtin_prompt()) as folder:
+            return carry_out(site, prepared, spaces, folder, started, listener)
+
+
+def carry_out(
+    site: Site,
+    jobs: list[Prepared],
+    spaces: Mapping[str, Space],
+    folder: RunFolder,
+    started: float,
+    listener: Listener,
+) -> Run:
+    """Tune each model in turn, sharing out the time that is left since `started`."""
+    listener.run_started(folder.path)
+    deadline = started + (site.manifest.request.time_s or math.inf)
+    failures = {}
+    with _resumable(folder):
+        folder.write_results()
+        for position, prepared in enumerate(jobs):
+            problem, job = prepared.problem, prepared.problem.job
+            listener.job_started(site.manifest, job)
+            seconds_left = (deadline - time.monotonic()) / (len(jobs) - position)
+            runner = _runner(site, prepared, folder, listener)
+            lab = RecordingLab(prepared, runner, folder, seconds_left, listener)
+            explore(problem, lab)
+            _mention_slow_prefill(Standings(problem, lab.trials), listener)
+            if outcome := conclude(problem, lab):
+                folder.finish(job, final_record(outcome, job))
+            else:
+                failures[job.model] = explain_failure(site, prepared, spaces[job.model], folder)
+    return Run.of(folder, failures)
+
+
+@contextlib.contextmanager
+def exclusive_hardware(site: Site, listener: Listener, *, allow_busy: bool) -> Iterator[None]:
+    gpus = site.manifest.hardware.gpus
+    with claim_gpus(gpus, listener, allow_busy=allow_busy):
+        check_neighbours(gpus, site.cards, listener, allow_busy=allow_busy)
+        yield
+
+
+def _runner(site: Site, prepared: Prepared, folder: RunFolder, listener: Listener) -> LocalRunner:
+    return LocalRunner(
+        job=prepared.renderer,
+        model=prepared.model,
+        prompt=folder.prompt,
+        cards=site.cards,
+        limits=prepared.limits,
+        deadlines=Deadlines(model_bytes=prepared.model.size_bytes),
+        logs_folder=folder.logs,
+        listener=listener,
+    )
+
+
+def _mention_slow_prefill(standings: Standings, listener: Listener) -> None:
+    if (trial := standings.held_back()) and standings.baseline:
+        listener.warn(
+            f"Trial {trial.id} ({trial.label}) decodes fastest, at {trial.decode_tps:.1f} tok/s, "
+            f"but its prefill is {standings.baseline.prefill_tps / trial.prefill_tps:.1f} times "
+            "slower than the baseline's. With --allow-slow-prefill it could win."
+        )
+
+
+@contextlib.contextmanager
+def _resumable(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TuneError(
+            f"The run stopped: {error}.",
+            "Its finished trials are kept. Mend that, then carry on with "
+            + resume_command(folder.path),
+        ) from error
+
+
+def _default_path(job: Job) -> Path:
+    name = re.sub(r"[^\w.+-]+", "-", job.model)
+    stem = f"{name}-{datetime.now().astimezone():%Y%m%d-%H%M%S}"
+    paths = (Path("runs", f"{stem}-{number}" if number > 1 else stem) for number in count(1))
+    return next(path for path in paths if not path.exists())

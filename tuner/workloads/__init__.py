@@ -1,0 +1,1 @@
+"""What is sent to a server, and how it is timed."""

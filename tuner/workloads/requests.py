@@ -1,0 +1,126 @@
+"""Sending requests under deadlines, and checking what the server says about them."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tuner.records import Progress, Sample, Stage, Status
+from tuner.units import GIB
+from tuner.workloads.endpoint import Endpoint, Generation, Pulse, TrialAborted
+
+TICK_S = 0.1
+_CLOCK_SLACK = 1.25
+_CLOCK_SLACK_S = 0.25
+
+
+@dataclass(frozen=True)
+class Deadlines:
+    """How long silence may last before it counts as a hang."""
+
+    base_s: float = 60
+    """Covers what does not scale with the job, such as compiling shaders on a first boot."""
+    model_bytes: int = 0
+
+    @property
+    def load_s(self) -> float:
+        return self.base_s + 25 * self.model_bytes / GIB  # A disk that reads 40 MiB/s.
+
+    def first_token_s(self, prompt_tokens: int, known: Sample | None) -> float:
+        if known is None:
+            return self.load_s
+        at_known_speed = prompt_tokens / known.prefill_tps
+        depth_penalty = math.sqrt(max(1, prompt_tokens / known.prompt_tokens))
+        return self.base_s + 3 * depth_penalty * at_known_speed
+
+    def next_token_s(self, known: Sample | None) -> float:
+        return self.load_s if known is None else self.base_s / 2 + 100 / known.decode_tps
+
+
+class Requests:
+    """The requests of one trial. Each one's deadlines are scaled from the speed seen so far."""
+
+    def __init__(self, endpoint: Endpoint, deadlines: Deadlines, pulse: Pulse) -> None:
+        self.endpoint = endpoint
+        self._deadlines = deadlines
+        self._pulse = pulse
+        self._known: Sample | None = None
+        self._earlier = Progress(stage=Stage.LOAD)
+
+    def run(
+        self,
+        prompt: Sequence[int],
+        tokens: int,
+        stage: Stage,
+        *,
+        reuse_cache: bool = False,
+        slot: int = 0,
+    ) -> Sample:
+        generation = self.endpoint.generate(prompt, tokens, reuse_cache=reuse_cache, slot=slot)
+        sample = self.finish(generation, len(prompt), tokens, stage, fresh=not reuse_cache)
+        if not reuse_cache:
+            self._known = sample
+        return sample
+
+    def finish(
+        self, generation: Generation, prompt_tokens: int, tokens: int, stage: Stage, *, fresh: bool
+    ) -> Sample:
+        """Wait for a generation. A `fresh` one in the decode stage has its prefill timed first."""
+        if self._earlier.stage is not stage:
+            self._earlier = Progress(stage=stage)
+        self._pulse(Progress(stage=Stage.PREFILL if fresh and stage is Stage.DECODE else stage))
+        while not generation.done.wait(TICK_S):
+            now = time.monotonic()
+            silent_s = now - (generation.last_token_at or generation.sent_at)
+            if generation.first_token_at:
+                allowed_s = self._deadlines.next_token_s(self._known)
+                self._pulse(self._with(generation.tokens, now - generation.first_token_at))
+            else:
+                allowed_s = self._deadlines.first_token_s(prompt_tokens, self._known)
+                prefill = Progress(stage=Stage.PREFILL, tokens=prompt_tokens, elapsed_s=silent_s)
+                self._pulse(prefill if fresh and stage is Stage.DECODE else self._earlier)
+            if silent_s > allowed_s:
+                raise TrialAborted(
+                    Status.TIMEOUT,
+                    f"silent for {silent_s:.0f} s after {generation.tokens} of {tokens} tokens",
+                )
+        sample = _sample(generation, tokens)
+        self._earlier = self._with(tokens, sample.wall_s - sample.ttft_s)
+        return sample
+
+    def _with(self, tokens: int, elapsed_s: float) -> Progress:
+        """Progress adds up over a stage, whose requests may each be too short to judge."""
+        return Progress(
+            stage=self._earlier.stage,
+            tokens=self._earlier.tokens + max(0, tokens - 1),
+            elapsed_s=self._earlier.elapsed_s + elapsed_s,
+        )
+
+
+def clock_agrees(sample: Sample) -> bool:
+    """Whether the server's timers match the time that we saw pass."""
+    claimed_s = (sample.prompt_ms + sample.generated_ms) / 1000
+    too_long = claimed_s > sample.wall_s * _CLOCK_SLACK + _CLOCK_SLACK_S
+    seen_decode_s = sample.wall_s - sample.ttft_s
+    too_short = seen_decode_s > sample.generated_ms / 1000 * _CLOCK_SLACK + _CLOCK_SLACK_S
+    return not (too_long or too_short)
+
+
+def _sample(generation: Generation, tokens: int) -> Sample:
+    timings, last_token_at = generation.timings, generation.last_token_at
+    if generation.error or not timings or not last_token_at:
+        raise TrialAborted(Status.CRASHED, generation.error or "the answer ended without timings")
+    if timings.generated_tokens != tokens:
+        raise TrialAborted(
+            Status.BAD_OUTPUT, f"generated {timings.generated_tokens} tokens of {tokens}"
+        )
+    if min(timings.prompt_tokens, timings.prompt_ms, timings.generated_ms) <= 0:
+        raise TrialAborted(Status.BAD_OUTPUT, "the server's timers read zero")
+    return Sample(
+        prompt_tokens=timings.prompt_tokens,
+        prompt_ms=timings.prompt_ms,
+        generated_tokens=timings.generated_tokens,
+        generated_ms=timings.generated_ms,
+        ttft_s=round((generation.first_token_at or last_token_at) - generation.sent_at, 4),
+        wall_s=round(last_token_at - generation.sent_at, 4),
+    )
