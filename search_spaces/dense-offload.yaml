@@ -4,5 +4,5 @@ version: 1
 extends: multi-gpu
 knobs:
   nCpuFfn: [0, auto]
-  splitMode: layer
+  splitMode: null
   tb: auto

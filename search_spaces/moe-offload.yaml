@@ -5,6 +5,6 @@ extends: multi-gpu
 knobs:
   nCpuMoe: auto
   moeCacheMib: [0, 1024]
-  splitMode: layer
+  splitMode: null
   ub: [256, 512, 1024, 2048, 4096]
   tb: auto

@@ -69,9 +69,10 @@ def _is_by(vendor: str, device: Device) -> bool:
 
 
 def _likeliest(device: Device, cards: Sequence[Card]) -> Card | None:
-    def unlikeness(card: Card) -> tuple[bool, int]:
+    def unlikeness(card: Card) -> tuple[bool, int, bool]:
         reading = card.read(())
         total = reading.total if reading and reading.total else device.total_mib
-        return card.name != device.description, abs(total - device.total_mib) // 1024
+        integrated = card.shares_host_memory(device.total_mib)
+        return card.name != device.description, abs(total - device.total_mib) // 1024, integrated
 
     return min(cards, key=unlikeness, default=None)

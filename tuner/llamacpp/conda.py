@@ -32,7 +32,8 @@ def install_server(build: str | None, cache: Path, listener: Listener, *, cpu_on
         if build and installed and (cpu_only or "-cpu" not in installed.name):
             return installed / system.CONDA_BIN
         try:
-            packages = asyncio.run(_solve(f"{PACKAGE} {version} {variant}", cache, listener))
+            spec = f"{PACKAGE} {f'=={version}' if build else '*'} {variant}"
+            packages = asyncio.run(_solve(spec, cache, listener))
         except TuneError:
             if not installed:
                 raise

@@ -18,7 +18,8 @@ from tuner.space.layers import format_shares, layer_counts
 _STOCK_MARGIN_MIB = 1024
 _ESTIMATE = re.compile(r"^(\S+) (\d+) (\d+) (\d+)\s*$", re.MULTILINE)
 _PLACEMENT = re.compile(r'^-c \d+ -ngl (-?\d+)(?: -ts (\S+))?(?: -ot "(.*)")?\s*$', re.MULTILINE)
-_NO_BEARING = {"-t", "-tb", "--fit"}
+_NO_BEARING = {"t", "tb", "b", "loadMode", "defragThold"}
+"""Knobs that leave the buffers alone, so that one answer serves for all their values."""
 
 
 class FitTool:
@@ -69,12 +70,12 @@ class FitTool:
         for flag, values in split_flags(job.flags(params), job.build.options):
             # It has no flag for a shared pool, which is as large as one slot's.
             shared_pool = flag == "-np" and job.settings.shared_ctx
-            if flag in self._options and flag not in _NO_BEARING and not shared_pool:
+            if flag in self._options and flag != "--fit" and not shared_pool:
                 argv += [flag, *values]
-        env = job.env(params)
-        key = (*argv, *question, *env.items())
+        effect = job.grid.effect(params)
+        key = (frozenset(item for item in effect.items() if item[0] not in _NO_BEARING), *question)
         if key not in self._answers:
-            child_env = child_environment(env, job.launch.unset_env)
+            child_env = child_environment(job.env(params), job.launch.unset_env)
             exit_code, output = capture([*argv, *question], child_env, PROBE_TIMEOUT_S)
             self._answers[key] = output if exit_code == 0 else ""
         return self._answers[key]

@@ -22,6 +22,7 @@ from tuner.units import MIB
 _EXPERTS = re.compile(r"\.ffn_(up|down|gate|gate_up)_(ch)?exps")
 _FEED_FORWARD = re.compile(r"\.ffn_(up|down|gate)\.")
 _BLOCK = re.compile(r"blk\.(\d+)\.")
+_SIZING_KNOBS = ("ub", "b", "ctk", "ctv", "flashAttn", "devices", "overrideTensor", "moeCacheMib")
 _PROJECTOR_SCRATCH = 0.35
 """As a share of the projector's weights. It depends on the image size, so a boot corrects it."""
 
@@ -41,6 +42,7 @@ class Memory:
         self._model = model
         self._job = job
         self._tool = FitTool.beside(job)
+        self._footprints: dict[object, Footprint] = {}
         options = job.build.options
         self._fixed = {
             spelling: values[0] if values else flag
@@ -53,6 +55,12 @@ class Memory:
         self._adapters_mib = _files_mib(self._fixed.get("--lora"))
 
     def footprint(self, params: Params) -> Footprint:
+        key = tuple(params.get(name) for name in _SIZING_KNOBS)
+        if key not in self._footprints:
+            self._footprints[key] = self._footprint(params)
+        return self._footprints[key]
+
+    def _footprint(self, params: Params) -> Footprint:
         main = self._model_footprint(self._model, params)
         first, each, spread, host = self._companions_mib(params)
         own = main.companions_mib

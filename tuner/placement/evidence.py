@@ -13,6 +13,8 @@ from tuner.records import Params, Phase, Status, Trial
 
 _USUAL_OVERHEAD_MIB = 500
 """A CUDA context and its pools, until a boot shows this machine's figure."""
+_USUAL_UBATCH = 512
+_POOL_MIB_PER_TOKEN = 0.3
 _STEP_PAST_OOM = 0.02
 """An OOM shows only that the need was more than the card: by this share of it, at a guess."""
 _CLOSE_MIB = 300
@@ -25,20 +27,24 @@ class Appetite:
     ubatch: int
     attention: tuple[str, ...]
     split_mode: str
+    devices: str
+    """The first GPU has duties, and buffers, that the others do not."""
 
     @classmethod
     def of(cls, params: Params) -> "Appetite":
         cache = (str(params.get("ctk", "f16")), str(params.get("ctv", "f16")))
-        flash = "off" if params.get("flashAttn") == "off" else "on"
         return cls(
-            int(params.get("ub", 512)), (*cache, flash), str(params.get("splitMode", "layer"))
+            ubatch=int(params.get("ub", _USUAL_UBATCH)),
+            attention=(*cache, "off" if params.get("flashAttn") == "off" else "on"),
+            split_mode=str(params.get("splitMode", "layer")),
+            devices=str(params.get("devices", "")),
         )
 
     def distance(self, other: "Appetite") -> float:
-        batches = abs(math.log2(self.ubatch / other.ubatch))
         return (
-            batches
-            + (self.attention != other.attention)
+            abs(math.log2(self.ubatch / other.ubatch))
+            + 1.5 * (self.attention != other.attention)
+            + 3 * (self.devices != other.devices)
             + 9 * (self.split_mode != other.split_mode)
         )
 
@@ -95,11 +101,16 @@ class Evidence:
         return min(_CLOSE_MIB, 0.03 * budget) if exact else 0.1 * budget
 
     def _shallow_mib(self, gpu: int, appetite: Appetite) -> float:
-        """The residual of the most similar boot; of several, the largest."""
+        """The residual of the most similar boot, and an allowance if the batch is larger."""
         shallow = [residual for residual in self._measured[gpu] if not residual.at_depth]
+        if not self._limits.metered[gpu]:
+            usual, per_token = 0.0, 0.0
+        else:
+            usual, per_token = _USUAL_OVERHEAD_MIB, _POOL_MIB_PER_TOKEN
         if not shallow:
-            return _USUAL_OVERHEAD_MIB if self._limits.metered[gpu] else 0
-        return min(shallow, key=lambda r: (r.appetite.distance(appetite), -r.mib)).mib
+            return usual + per_token * max(0, appetite.ubatch - _USUAL_UBATCH)
+        nearest = min(shallow, key=lambda r: (r.appetite.distance(appetite), -r.mib))
+        return nearest.mib + per_token * max(0, appetite.ubatch - nearest.appetite.ubatch)
 
     def _surprises(self, gpu: int, appetite: Appetite) -> list[_Residual]:
         """The full-context boots and OOMs that say something about this appetite."""

@@ -22,7 +22,7 @@ class Scratch:
     first_layer: float = 0
     output: float = 0
     staging: float = 0
-    """Added on the first GPU, where weights on the CPU are copied to process a prompt."""
+    """Added to `layer` on the first GPU, to which the CPU's weights are copied for a prompt."""
     host: float = 0
 
 
@@ -77,12 +77,13 @@ class Footprint:
         output = len(self.layers) - 1
         stages = position == 0 and self.offloaded_mib(ngl, thinned) > 1e-6
         scratch = max(
-            self.scratch.layer if stages or (span and span.start < output) else 0,
+            self.scratch.layer + self.scratch.staging if stages else 0,
+            self.scratch.layer if span and span.start < output else 0,
             self.scratch.first_layer if 0 in span else 0,
             self.scratch.output if output in span else 0,
         )
         companions = self.companions_mib[position] if position < len(self.companions_mib) else 0
-        return scratch + companions + (self.scratch.staging if stages else 0)
+        return scratch + companions
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,8 @@ class Planner:
         self._estimator = estimator
         self._limits = limits
         self._fitted: dict[bool, Params | None] = {}
+        self._errors_mib = [0.0] * len(grid.setting.gpus)
+        """How far the quick estimate last fell short of the slow one: the best first guess."""
         self.learn([])
 
     def learn(self, trials: Sequence[Trial]) -> None:
@@ -60,6 +62,8 @@ class Planner:
 
     def long_shot(self, choices: Params) -> Plan | None:
         """The whole model on the GPUs, where that misses by so little that a boot must decide."""
+        if self._place(choices, roughly=True, hopeful=True).estimate.offloaded:
+            return None
         plan = self._place(choices, roughly=False, hopeful=True)
         return plan if plan.excess_mib and not plan.estimate.offloaded else None
 
@@ -105,7 +109,7 @@ class Planner:
             doubts = [self._evidence.doubt_mib(gpu, choices, exact=True) for gpu in used]
             room = [mib + doubt for mib, doubt in zip(room, doubts, strict=True)]
         plans: dict[Layout, Plan] = {}
-        errors = [0.0] * len(used)
+        errors = [0.0 if roughly else self._errors_mib[gpu] for gpu in used]
         for _ in range(_REFINEMENTS):
             budgets = [mib - error for mib, error in zip(room, errors, strict=True)]
             layout = solver.solve(footprint, freedom, budgets)
@@ -119,6 +123,9 @@ class Planner:
             # Once a layout has overflowed, errors only grow, or two layouts could alternate.
             overflowed = any(each.excess_mib for each in plans.values()) and len(plans) > 1
             errors = list(map(max, errors, found)) if overflowed else found
+        if not roughly:
+            for gpu, error in zip(used, errors, strict=True):
+                self._errors_mib[gpu] = error
 
         def rank(plan: Plan) -> tuple[float, float]:
             excess = 0 if hopeful and plan.worth_a_boot else plan.excess_mib

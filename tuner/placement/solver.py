@@ -1,12 +1,14 @@
 """Finding the layout that keeps the most of a model on the GPUs."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tuner.placement.footprint import Footprint, Layout, gpu_usage_mib
 from tuner.space.layers import layer_counts
 
-_BALANCING_STEPS = 16
+_BALANCING_STEPS = 10
 _NEARLY_EQUAL = 0.9
 
 
@@ -24,11 +26,22 @@ class Freedom:
 
 def solve(footprint: Footprint, freedom: Freedom, budgets_mib: Sequence[float]) -> Layout | None:
     """The first rung that fits."""
-    for ngl, thinned in rungs(footprint, freedom):
-        layout = _arrange(footprint, freedom, budgets_mib, ngl, thinned)
-        if layout and _fits(footprint, layout, budgets_mib):
-            return layout
-    return None
+
+    def fits(rung: tuple[int, int]) -> bool:
+        if not (freedom.shares or freedom.by_tensor):
+            return _fill(footprint, budgets_mib, *rung) is not None
+        layout = _arrange(footprint, freedom, budgets_mib, *rung)
+        usage = gpu_usage_mib(footprint, layout) if layout else []
+        return all(used <= budget for used, budget in zip(usage, budgets_mib, strict=True))
+
+    ladder = list(rungs(footprint, freedom))
+    # The first step down costs a staging buffer, and a given split can move a layer onto a full
+    # GPU. Apart from that, what fits on one rung fits on all below it.
+    if freedom.shares or fits(ladder[0]):
+        rung = next(filter(fits, ladder), None)
+    else:
+        rung = next(iter(ladder[bisect_left(ladder, True, lo=1, key=fits) :]), None)
+    return _arrange(footprint, freedom, budgets_mib, *rung) if rung else None
 
 
 def closest(footprint: Footprint, freedom: Freedom, budgets_mib: Sequence[float]) -> Layout:
@@ -80,22 +93,13 @@ def _fill(
     layers = footprint.on_gpus(ngl)
     start, counts = layers.start, []
     for position, budget in enumerate(budgets):
-        if footprint.gpu_mib(position, range(start, start), ngl, thinned) > budget:
+        needs = partial(footprint.gpu_mib, position, ngl=ngl, thinned=thinned)
+        spans = [range(start, stop) for stop in range(start, layers.stop + 1)]
+        if (count := bisect_right(spans, budget, key=needs) - 1) < 0:
             return None
-        stop = start
-        while (
-            stop < layers.stop
-            and footprint.gpu_mib(position, range(start, stop + 1), ngl, thinned) <= budget
-        ):
-            stop += 1
-        counts.append(stop - start)
-        start = stop
+        counts.append(count)
+        start += count
     return tuple(counts) if start == layers.stop else None
-
-
-def _fits(footprint: Footprint, layout: Layout, budgets: Sequence[float]) -> bool:
-    usage = gpu_usage_mib(footprint, layout)
-    return all(used <= budget for used, budget in zip(usage, budgets, strict=True))
 
 
 def _tensor_shares(budgets: Sequence[float]) -> tuple[float, ...]:

@@ -138,9 +138,10 @@ class _Attempt:
         if path and Path(path).name != Path(job.path).name:
             raise TrialAborted(Status.CRASHED, f"the port was answered by a server with {path}")
         if slot_ctx and slot_ctx < job.ctx:
-            raise TrialAborted(
-                Status.UNSUPPORTED, f"the server cut the context from {job.ctx} to {slot_ctx}"
-            )
+            cause = f"the server cut the context from {job.ctx} to {slot_ctx}"
+            if self._runner.job.settings.shared_ctx:
+                cause += ", as builds that cannot do --shared-ctx do"
+            raise TrialAborted(Status.UNSUPPORTED, cause)
 
     def _trial(self, failure: Failure | None, placed: logs.Placed, ram_mib: int) -> Trial:
         runner = self._runner

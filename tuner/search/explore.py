@@ -17,14 +17,15 @@ from tuner.search.study import Study
 from tuner.units import format_duration
 
 _HOPELESS_AFTER = 4
+_BASELINE_PLACEMENTS = 3
 
 
 def explore(problem: Problem, lab: Lab) -> None:
     if any(trial.phase in (Phase.VALIDATE, Phase.CONFIRM) for trial in lab.trials):
         return
-    if not lab.trials:
+    if all(trial.phase is Phase.BASELINE for trial in lab.trials):
         _measure_baseline(problem, lab)
-    study = Study(problem.grid, problem.settings.seed, lab.trials)
+    study = Study(problem.grid, problem.settings, lab.trials)
     while sum(trial.phase is Phase.SEARCH for trial in lab.trials) < problem.settings.trials:
         standings = Standings(problem, lab.trials)
         leader = standings.leader
@@ -40,16 +41,21 @@ def explore(problem: Problem, lab: Lab) -> None:
 
 
 def _measure_baseline(problem: Problem, lab: Lab) -> None:
-    plan = baseline_plan(problem)
-    if not plan.worth_a_boot:
-        lab.listener.warn(
-            f"The baseline is not booted: it needs {plan.excess_mib} MiB more than the limit on "
-            f"{plan.limit}."
-        )
-        return
-    trial = lab.run(plan, Phase.BASELINE, BASELINE)
-    if trial.status is not Status.OK:
-        return
+    """If it is the placement that fails, that is our error and not the baseline's: place again."""
+    while len(lab.trials) < _BASELINE_PLACEMENTS and all(
+        t.status.lacked_memory for t in lab.trials
+    ):
+        problem.planner.learn(lab.trials)
+        plan = baseline_plan(problem)
+        if reason := objection(plan, problem.grid, lab.trials, None):
+            if not lab.trials:
+                lab.listener.warn(f"The baseline is not booted: it {reason}.")
+            return
+        if (trial := lab.run(plan, Phase.BASELINE, BASELINE)).status is Status.OK:
+            _warn_of_short_time(problem, lab, trial)
+
+
+def _warn_of_short_time(problem: Problem, lab: Lab, trial: Trial) -> None:
     if lab.seconds_left() < trial.duration_s:
         lab.listener.warn("--time is too short: a result needs at least one more boot.")
     if schedule.wants_proof(problem) and not schedule.can_afford_proofs(

@@ -13,6 +13,7 @@ def label_of(plan: Plan, grid: Grid) -> str:
     if plan.by_llama_cpp:
         return "llama.cpp --fit"
     chosen, stock = grid.effect(plan.choices), grid.effect(grid.stock)
+    stock["tb"] = chosen["t"]  # Unless stated, it follows t.
     changed = [name for name in plan.choices if chosen.get(name) != stock.get(name)]
     offload: list[str] = ["nCpuMoe", "nCpuFfn"]
     if grid.setting.gpus and plan.params["ngl"] != ALL_LAYERS:

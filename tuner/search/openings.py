@@ -10,8 +10,9 @@ from itertools import product
 from tuner.placement.planner import Plan
 from tuner.records import Candidate, Params, Value
 from tuner.search.lab import Problem
+from tuner.search.screening import lacked_memory
 from tuner.space.grid import Grid, Point
-from tuner.space.knobs import BUILTINS, kv_bits
+from tuner.space.knobs import BUILTINS, PACKED, kv_bits
 
 _ATTENTION = ("flashAttn", "ctk", "ctv")
 _PLACEMENT = ("devices", "splitMode", "nCpuMoe", "nCpuFfn", "ngl", "moeCacheMib")
@@ -42,9 +43,11 @@ def openings(
     moves = _moves(grid, computes_on_cpu=not leader or bool(leader.estimate.offloaded))
     if not leader or (leader.estimate.offloaded and grid.setting.gpus):
         moves = trades(problem, centre)[: _TRADES if leader else None] + moves
+    # A move that ran out of memory is still open, since it can now be placed better.
+    settled = [each for each in earlier if not lacked_memory(each)] if leader else []
     for move in moves:
         choices = grid.settle({**centre, **move})
-        if choices and not any(_shows(grid, each, move) for each in earlier if leader):
+        if choices and not any(_shows(grid, each, move) for each in settled):
             yield from placements(problem, choices)
 
 
@@ -83,7 +86,18 @@ def _moves(grid: Grid, *, computes_on_cpu: bool) -> list[Point]:
     threads = ["t"] if computes_on_cpu else []
     order = dict.fromkeys([*_PLACEMENT, *threads, "ub", *added_by_user, *_USUALLY_FLAT])
     singles = [{name: value} for name in order for value in _spread(grid.choices.get(name, ()))]
-    return [*_attention_moves(grid), *singles]
+    return [*_packing_moves(grid), *_attention_moves(grid), *singles]
+
+
+def _packing_moves(grid: Grid) -> list[Point]:
+    """Of unlike cards the faster gains by being filled first. It is usually the larger."""
+    if PACKED not in grid.choices.get("tensorSplit", ()):
+        return []
+    orders = [grid.pins.get("devices"), *grid.choices.get("devices", ())]
+    gpus = {order: grid.gpus_of({"devices": order} if order else {}) for order in orders}
+    whole = [order for order in gpus if len(gpus[order]) == len(gpus[orders[0]])]
+    whole.sort(key=lambda order: -gpus[order][0].device.total_mib)
+    return [{"devices": order, "tensorSplit": PACKED} for order in whole]
 
 
 def _attention_moves(grid: Grid) -> list[Point]:

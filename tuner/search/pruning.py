@@ -1,6 +1,6 @@
 """Judging, mid-request, how a trial compares with the leader."""
 
-from tuner.records import Progress, Stage, Trial
+from tuner.records import Progress, Settings, Stage, Trial
 
 SLOWEST_PACE = 0.6
 """Well below what noise does to a boot, so that a possible winner is not cut."""
@@ -10,14 +10,14 @@ _LEAST_S = 1.2
 _LEAST_TOKENS_DUE = 8
 
 
-def pace(progress: Progress, leader: Trial) -> float | None:
+def pace(progress: Progress, leader: Trial, settings: Settings) -> float | None:
     """The most that the trial's speed can be, as a share of the leader's. None if too early.
 
     The warm-up counts: its context is short, so the timed decode can only be slower.
     """
     if progress.elapsed_s < _LEAST_S:
         return None
-    if progress.stage is Stage.PREFILL:
+    if progress.stage is Stage.PREFILL and not settings.allow_slow_prefill:
         return _PREFILL_ALLOWANCE * progress.tokens / progress.elapsed_s / leader.prefill_tps
     due = leader.decode_tps * progress.elapsed_s
     if progress.stage in (Stage.WARM_UP, Stage.DECODE) and due >= _LEAST_TOKENS_DUE:

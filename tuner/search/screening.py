@@ -28,22 +28,25 @@ def objection(
     return None
 
 
+def lacked_memory(candidate: Candidate) -> bool:
+    return isinstance(candidate, Trial) and candidate.status.lacked_memory
+
+
 def _is_repeat(plan: Plan, grid: Grid, earlier: Sequence[Candidate]) -> bool:
     """The same params; or the same choices placed anew, with no more of the model on the GPUs."""
     params, choices = grid.identity(plan.params), grid.identity(plan.choices)
+    too_large = {grid.identity(other.params) for other in earlier if lacked_memory(other)}
     for other in earlier:
-        if grid.identity(other.params) == params:
+        if (theirs := grid.identity(other.params)) == params:
             return True
-        if not plan.by_llama_cpp and grid.identity(other.choices) == choices:
-            fitted = not any(_lacked_memory(each, other, grid) for each in earlier)
-            if fitted and other.estimate.offloaded <= plan.estimate.offloaded:
-                return True
+        placed_anew = not plan.by_llama_cpp and grid.identity(other.choices) == choices
+        if (
+            placed_anew
+            and theirs not in too_large
+            and other.estimate.offloaded <= plan.estimate.offloaded
+        ):
+            return True
     return False
-
-
-def _lacked_memory(boot: Candidate, configuration: Candidate, grid: Grid) -> bool:
-    failed = isinstance(boot, Trial) and boot.status.lacked_memory
-    return failed and grid.identity(boot.params) == grid.identity(configuration.params)
 
 
 def _cannot_win(plan: Plan, leader: Candidate) -> bool:

@@ -10,7 +10,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from tuner.records import Params, Progress, Status, Trial, Value
+from tuner.records import Params, Progress, Settings, Status, Trial, Value
 from tuner.runners import Watch
 from tuner.search.pruning import SLOWEST_PACE, pace, slowness
 from tuner.space.grid import Grid, Point
@@ -19,8 +19,9 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
 class Study:
-    def __init__(self, grid: Grid, seed: int, trials: Sequence[Trial]) -> None:
+    def __init__(self, grid: Grid, settings: Settings, trials: Sequence[Trial]) -> None:
         self._grid = grid
+        self._settings = settings
         self._values = {name: _ordered(values) for name, values in grid.choices.items()}
         # A knob is sampled as an index into its values, so that numbers keep their order.
         self._distributions: dict[str, BaseDistribution] = {
@@ -33,7 +34,7 @@ class Study:
             direction="maximize",
             # The openings take the place of the random trials with which TPE would start.
             sampler=optuna.samplers.TPESampler(
-                n_startup_trials=0, seed=(seed + len(trials)) % 2**32
+                n_startup_trials=0, seed=(settings.seed + len(trials)) % 2**32
             ),
             pruner=optuna.pruners.ThresholdPruner(lower=SLOWEST_PACE),
         )
@@ -51,7 +52,7 @@ class Study:
         handle, steps = self._ask_for(choices), count()
 
         def watch(progress: Progress) -> str | None:
-            if not leader or (share := pace(progress, leader)) is None:
+            if not leader or (share := pace(progress, leader, self._settings)) is None:
                 return None
             handle.report(share, next(steps))
             return slowness(progress, leader) if handle.should_prune() else None

@@ -1,6 +1,7 @@
 """The plan of a run, without a boot or a file."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 from tuner.gpu.occupancy import check_neighbours
 from tuner.llamacpp.flags import with_derived
@@ -14,6 +15,9 @@ from tuner.workflows.advice import memory_advice
 from tuner.workflows.inspection import inspect
 from tuner.workflows.preparation import Prepared, choose_space, prepare
 from tuner.workflows.request import Request
+
+_PLACEMENT_OPENINGS = 4
+"""The first few openings are the ones that change how much fits."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,8 @@ def _previews(prepared: Prepared) -> list[Preview]:
     """The openings as they would go if the configuration with the most on the GPUs stayed ahead."""
     problem, grid = prepared.problem, prepared.problem.grid
     baseline = baseline_plan(problem)
-    fitting = [plan for plan in (baseline, *openings(problem, [], baseline)) if not plan.excess_mib]
+    first = islice(openings(problem, [], baseline), _PLACEMENT_OPENINGS)
+    fitting = [plan for plan in (baseline, *first) if not plan.excess_mib]
     leader = min(fitting, key=lambda plan: plan.estimate.offloaded, default=baseline)
     seen: list[Plan] = []
     previews = []

@@ -1,0 +1,1 @@
+"""Models, servers and stand-ins that the tests share."""

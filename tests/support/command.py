@@ -1,0 +1,91 @@
+"""Running `tune` as a user does, and reading what it leaves."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+
+import httpx
+import psutil
+
+from tuner.llamacpp.client import free_port
+
+TUNE = [sys.executable, "-m", "tuner"]
+
+
+def run_tune(*arguments, env=None, cwd=None, expect=0):
+    done = subprocess.run(
+        [*TUNE, *map(str, arguments)],
+        env=os.environ | (env or {}),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == expect, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+@contextlib.contextmanager
+def running(argv, env=None, **options):
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL} | options
+    argv = [str(word) for word in argv]
+    with subprocess.Popen(argv, env=os.environ | (env or {}), **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def read_lines(path):
+    """The whole lines of a JSON Lines file, which may be in the middle of a write."""
+    text = path.read_text() if path.exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def trials_in(run):
+    return read_lines(run / "trials.jsonl")
+
+
+def final_in(run, name="final.json"):
+    return json.loads((run / name).read_text())
+
+
+def printed_command(stdout):
+    return stdout.partition("FINAL command:\n")[2].splitlines()[0]
+
+
+def answer_of(shell_line, prompt="Hello", env=None):
+    """Start a pasted command, and return the completion that it gives."""
+    port = free_port()
+    with (
+        running(["sh", "-c", f"exec {shell_line} --port {port}"], env) as server,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120) as http,
+    ):
+
+        def is_ready():
+            assert server.poll() is None, "the command did not start"
+            with contextlib.suppress(httpx.TransportError):
+                return http.get("/health").is_success
+
+        wait_until(is_ready, 120)
+        request = {"prompt": prompt, "n_predict": 8, "ignore_eos": True, "temperature": 0}
+        return http.post("/completion", json=request).raise_for_status().json()

@@ -1,0 +1,178 @@
+"""A llama-server for what the real one will not do on demand: GPUs, OOMs, hangs and lies.
+
+It is run as a program from a rig's folder, whose rig.json says how to behave.
+"""
+
+import json
+import os
+import pickle
+import signal
+import sys
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+KNOBS = {"-t": "t", "-ub": "ub", "-ctk": "ctk", "-ctv": "ctv", "-fa": "flashAttn", "-ngl": "ngl"}
+KNOBS |= {"-sm": "splitMode", "-ts": "tensorSplit", "--n-cpu-moe": "nCpuMoe", "--poll": "poll"}
+KNOBS |= {"--n-cpu-ffn": "nCpuFfn"}
+
+
+def log(text):
+    print(text, file=sys.stderr, flush=True)
+
+
+def visible_cards(rig):
+    """By CUDA's numbering, which here is the reverse of nvidia-smi's."""
+    cuda_order = list(reversed(range(len(rig["cards"]))))
+    if (mask := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return cuda_order
+    uuids = {card["uuid"]: index for index, card in enumerate(rig["cards"])}
+    return [uuids[w] if w in uuids else cuda_order[int(w)] for w in mask.split(",") if w]
+
+
+class Server:
+    def __init__(self, folder, rig, flags):
+        self.folder, self.rig, self.flags = folder, rig, flags
+        self.names = {card: f"CUDA{index}" for index, card in enumerate(visible_cards(rig))}
+        by_name = {name: card for card, name in self.names.items()}
+        chosen = flags.get("--device", ",".join(by_name)).split(",")
+        self.cards = [by_name[name] for name in chosen if name in by_name]
+        self.params = {knob: flags[flag] for flag, knob in KNOBS.items() if flag in flags}
+        self.params["devices"] = ",".join(map(str, self.cards))
+        self.machine = pickle.loads((folder / "machine.pickle").read_bytes())
+        self.depth = 0
+
+    def has(self, fault):
+        """A fault applies to the launches whose arguments include its trigger."""
+        trigger = self.rig["faults"].get(fault)
+        return trigger is not None and trigger in " ".join(sys.argv)
+
+    def load(self):
+        for card in self.cards:
+            about = self.rig["cards"][card]
+            log(f"using device {self.names[card]} ({about['name']}) ({about['pci']}) - 1 MiB free")
+        if self.flags["-m"].endswith("empty.gguf"):
+            sys.exit("error loading model: key not found in model")
+        launch = {"pid": os.getpid(), "argv": sys.argv[1:], "env": dict(os.environ)}
+        with (self.folder / "launches.jsonl").open("a") as launches:
+            launches.write(json.dumps(launch) + "\n")
+        self._misbehave_at_load()
+        if (card := self.allocate(0)) is not None or self.has("oom_at_load"):
+            name = self.names[self.cards[-1] if card is None else card]
+            log(f"allocating 990.00 MiB on device {name[4:]}: cudaMalloc failed: out of memory")
+            log(f"ggml_gallocr_reserve_n_impl: failed to allocate {name} buffer of size 1038090240")
+            sys.exit("failed to allocate compute pp buffers\nexiting due to model loading error")
+        for card, sizes in self.machine.buffers_mib(self.params).items():
+            name = "CPU" if self.has("lands_on_cpu") else self.names[card]
+            for kind, mib in zip(("model", "KV", "compute"), sizes, strict=True):
+                log(f"load: {name:>10} {kind} buffer size = {mib:8.2f} MiB")
+        splits = 80 if self.has("attention_on_cpu") else len(self.cards) + 1
+        log(f"sched_reserve: graph: nodes = 999, splits = {splits}, input objects = 1")
+
+    def _misbehave_at_load(self):
+        if self.has("ignores_sigterm"):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if self.has("refuses_row"):
+            sys.exit("error loading model: device CUDA0 does not support split buffers")
+        if self.has("crashes_at_load"):
+            log("GGML_ASSERT(n_layer > 0) failed")
+            os.abort()
+        if self.has("loses_port_once") and not (self.folder / "lost-port").exists():
+            (self.folder / "lost-port").touch()
+            sys.exit("couldn't bind HTTP server socket")
+        if self.has("hangs_at_load"):
+            time.sleep(600)
+
+    def allocate(self, depth):
+        """Returns the card that overflows, if one does."""
+        self.depth = max(self.depth, depth)
+        held = self.machine.vram_mib(self.params, self.depth)
+        for card, mib in held.items():
+            if mib > self.rig["cards"][card]["total_mib"]:
+                return card
+        partial = self.folder / f"partial-{os.getpid()}"
+        partial.write_text(json.dumps(held))
+        partial.replace(self.folder / f"vram-{os.getpid()}.json")
+        return None
+
+    def completion(self, request):
+        """The events of one streamed answer."""
+        depth, tokens = len(request["prompt"]), request["n_predict"]
+        is_timed = depth > 64
+        card = self.allocate(depth)
+        if card is not None or (is_timed and self.has("oom_mid_prompt")):
+            index = self.names[self.cards[0] if card is None else card][4:]
+            log(f"CUDA error: out of memory\n  current device: {index}, in function alloc")
+            os.abort()
+        if is_timed and self.has("killed_mid_prompt"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        prompt_tokens = 1 if request["cache_prompt"] else depth
+        prompt_s = prompt_tokens / self.machine.prefill_tps(self.params)
+        prompt_s *= 1000 if is_timed and self.has("slow_prefill") else 1
+        # A full context takes minutes to read, and nothing checks a timer that claims too little.
+        prompt_s = min(prompt_s, 0.2) if depth > 8192 else prompt_s / self.rig["speed_up"]
+        token_s = 1 / self.machine.decode_tps(self.params, depth) / self.rig["speed_up"]
+        tokens -= is_timed and self.has("stops_early")
+        time.sleep(prompt_s)
+        started = time.monotonic()
+        for count in range(1, tokens + 1):
+            time.sleep(max(0, started + (count - 1) * token_s - time.monotonic()))
+            yield {"content": "a", "stop": False, "tokens_predicted": count}
+            if is_timed and self.has("hangs_mid_decode"):
+                time.sleep(600)
+        timings = {
+            "prompt_n": prompt_tokens,
+            "prompt_ms": 1000 * prompt_s,
+            "predicted_n": tokens,
+            "predicted_ms": 1000 * token_s * (tokens - 1) / (10 if self.has("lies") else 1),
+            "predicted_per_second": 123456,
+        }
+        yield {"content": "", "stop": True, "tokens_predicted": tokens, "timings": timings}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        fake = self.server.fake
+        slot_ctx = 256 if fake.has("cuts_context") else int(fake.flags["-c"])
+        props = {"model_path": fake.flags["-m"], "default_generation_settings": {"n_ctx": slot_ctx}}
+        self.answer(200, props if self.path == "/props" else {"status": "ok"})
+
+    def do_POST(self):
+        fake = self.server.fake
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/tokenize":
+            self.answer(200, {"tokens": [len(word) for word in request["content"].split()]})
+        elif fake.has("fails_requests"):
+            self.answer(500, {"error": {"code": 500, "message": "Compute error."}})
+        else:
+            self.send_response(200)
+            self.end_headers()
+            for event in fake.completion(request):
+                self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
+
+    def answer(self, status, body):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def main(folder):
+    rig, words = json.loads((folder / "rig.json").read_text()), sys.argv[1:]
+    if "--help" in words:
+        print(rig["help"])
+    elif "--version" in words:
+        log("version: 1.0.0-dev (build 1, commit fake)")
+    elif "--list-devices" in words:
+        print("Available devices:")
+        for index, card in enumerate(rig["cards"][each] for each in visible_cards(rig)):
+            size = card["total_mib"]
+            print(f"  CUDA{index}: {card['name']} ({size} MiB, {size - 200} MiB free)")
+    else:
+        flags = dict(zip(words, [*words[1:], ""], strict=True))
+        fake = Server(folder, rig, flags)
+        fake.load()
+        http = ThreadingHTTPServer(("127.0.0.1", int(flags["--port"])), Handler)
+        http.fake = fake
+        http.serve_forever()

@@ -1,0 +1,27 @@
+"""Real servers, installed from conda-forge into the user's cache on first use."""
+
+import asyncio
+
+import rattler
+from filelock import FileLock
+
+from tuner.llamacpp.conda import CHANNEL, install_packages, install_server
+from tuner.progress import Listener
+from tuner.workflows.downloads import cache_folder
+
+
+def conda_server(build):
+    return install_server(build, cache_folder(), Listener(), cpu_only=True) / "llama-server"
+
+
+def software_gpus():
+    """The environment in which builds with Vulkan see two devices, both of them Mesa's lavapipe."""
+    home = cache_folder() / "mesa-lavapipe"
+    home.mkdir(parents=True, exist_ok=True)
+    with FileLock(home / ".lock"):
+        if not (prefix := next(home.glob("[0-9]*"), None)):
+            machine = rattler.VirtualPackage.detect()
+            packages = asyncio.run(rattler.solve([CHANNEL], [home.name], virtual_packages=machine))
+            prefix = install_packages(home.name, packages, home, cache_folder(), Listener())
+    driver = next(prefix.glob("share/vulkan/icd.d/lvp*.json"))
+    return {"VK_DRIVER_FILES": str(driver), "GGML_VK_VISIBLE_DEVICES": "0,0"}

@@ -1,0 +1,118 @@
+"""Arguments, bad input and the text that comes out."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tuner import system
+from tuner.cli.arguments import parse, request_from
+from tuner.cli.main import main
+from tuner.cli.output import printable
+from tuner.units import parse_duration_s
+
+
+def test_help_imports_nothing_heavy():
+    argv = [sys.executable, "-X", "importtime", "-m", "tuner", "--help"]
+    done = subprocess.run(argv, capture_output=True, text=True, check=True)
+
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert not imported & {"optuna", "pandas", "numpy", "httpx", "pydantic", "rich", "psutil"}
+    assert "--gpus" in done.stdout
+
+
+def test_quantities_are_read_as_people_type_them():
+    words = [
+        "--model",
+        "a b.gguf",
+        "--ctx",
+        "32K",
+        "--vram-limit",
+        "11.5GB, 8000",
+        "--headroom",
+        "0",
+    ]
+    request = request_from(parse([*words, "--", "--ctx-checkpoints", "0"])[1])
+
+    assert (request.ctx, request.vram_limit_mib, request.headroom_mib) == (32768, [11776, 8000], 0)
+    assert request.fixed_flags == ["--ctx-checkpoints", "0"]
+    assert [parse_duration_s(text) for text in ("90s", "20 min", "1H30M")] == [90, 1200, 5400]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--model", "{folder}/tiney.gguf"], "Did you mean tiny.gguf"),
+        (["--model", "{folder}"], "is not a file"),
+        (["--model", "{model}"], "is given twice"),
+        (["--ctx", "8k"], "beyond the 4096 tokens"),
+        (["--ctx", "lots"], "--ctx: 'lots' is not a whole number"),
+        (["--ctx", "512", "--prompt-tokens", "500"], "do not fit in a context of 512"),
+        (["--time", "20"], "with a unit"),
+        (["--gpus", "0"], "--gpus none"),
+        (["--gpus", ""], "--gpus none"),
+        (["--gpu", "0"], "Did you mean --gpus"),
+        (["-ngl", "99"], "go after --"),
+        (["--server", "{folder}"], "There is no llama-server in"),
+        (["--server", "{model}"], "chmod +x"),
+        (["--server", "/bin/true"], "is not a llama-server"),
+        (["--server", "/bin/false"], "did not work"),
+        (["--server", "conda-forge=../x"], "is not a llama.cpp build"),
+        (["--space", "multigpu"], "Did you mean multi-gpu"),
+        (["--out", "{folder}"], "is not empty"),
+        (["--out", "{model}/run"], "Cannot write a run to"),
+        (["--out", "/proc/run"], "Cannot write a run to"),
+        (["--", "-fa", "off", "-ctv", "q8_0"], "needs flashAttn on"),
+        (["--", "--mmproj", "{folder}/eyes.gguf"], "Cannot read"),
+    ],
+)
+def test_bad_input_exits_2_with_a_remedy(server, tiny_model, tmp_path, capsys, words, message):
+    common = ["--json", "--model", tiny_model, "--server", server, "--out", tmp_path / "run"]
+    words = [word.format(model=tiny_model, folder=tiny_model.parent) for word in words]
+
+    assert main([*map(str, common), *words]) == 2
+    printed = capsys.readouterr()
+    assert message in printed.err
+    assert json.loads(printed.out)["error"]["remedy"] in printed.err
+    assert not (tmp_path / "run").exists()
+
+
+def test_without_a_server_nothing_is_fetched(tiny_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    assert main(["--model", str(tiny_model)]) == 2
+    assert "No llama-server is on PATH" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("manifest", "message"),
+    [(None, "not a run folder"), ("[]", "is not tune's"), ('{"version": 99}', "a newer tune")],
+)
+def test_resume_leaves_a_foreign_folder_alone(tmp_path, capsys, manifest, message):
+    if manifest:
+        (tmp_path / "run.json").write_text(manifest)
+
+    assert main(["resume", str(tmp_path)]) == 2
+    assert message in capsys.readouterr().err
+    assert len(list(tmp_path.iterdir())) == bool(manifest)
+
+
+awkward = st.text(" \t\n'\"\\$`%*;&|(){}#~!=-aé", max_size=8)
+
+
+@given(st.lists(awkward, max_size=3), awkward)
+def test_a_printed_command_gives_a_shell_exactly_its_words(words, value):
+    argv = ["sh", "-c", 'printf "%s\\0" "$A" "${B-unset}" "$@"', "sh", *words]
+    line = system.shell_line(argv, {"A": value}, unset=["B"])
+    printed = subprocess.check_output(["sh", "-c", f"export B=1; {line}"], text=True)
+
+    assert printed.split("\0")[:-1] == [value, "unset", *words]
+
+
+def test_a_name_cannot_drive_the_terminal():
+    assert printable("a\x1b[2Jb\né") == "a\\x1b[2Jb\né"

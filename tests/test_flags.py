@@ -1,0 +1,156 @@
+"""From the user's words to intent, and from intent to each build's flags."""
+
+import pytest
+
+from simulation.lab import BUILD, SETTINGS
+from support.servers import conda_server
+from tuner import system
+from tuner.errors import BadInput
+from tuner.llamacpp import environment
+from tuner.llamacpp.adapt import adapt_space, build_defaults
+from tuner.llamacpp.build import find_server, probe_build
+from tuner.llamacpp.fixed import sort_fixed_flags
+from tuner.llamacpp.flags import Renderer
+from tuner.records import Job, Launch
+from tuner.space.grid import Grid, Setting
+from tuner.space.knobs import Knob
+
+
+def build_named(name):
+    return BUILD if name == "1.0.0" else probe_build([str(conda_server(name))], {})
+
+
+def renderer(build, space):
+    job = Job(model="m", path="/m", fingerprint="", ctx=512, prompt_tokens=8, gen_tokens=8)
+    grid = Grid(space, Setting(512, 6, False, [], 2, 2, build_defaults(build.options, 2)))
+    launch = Launch(flags=[], serving_flags=[], env={}, unset_env=[])
+    return Renderer(build, job, SETTINGS, launch, space, grid)
+
+
+def space_of(*knobs):
+    return {knob.name: knob for knob in knobs}
+
+
+@pytest.mark.parametrize(
+    ("build", "expected", "log_flags"),
+    [
+        ("6191", "--device none -fa --no-mmap", []),
+        ("8224", "--fit off --device none -fa on --no-mmap", []),
+        ("9222", "--fit off --device none -fa on --no-mmap", ["-lv", "4"]),
+        ("1.0.0", "--fit off --device none -fa on --load-mode none", ["-lv", "4"]),
+    ],
+)
+def test_one_intent_is_spelt_as_each_build_wants(build, expected, log_flags):
+    build = build_named(build)
+    flags = renderer(build, {}).flags({"flashAttn": "on", "loadMode": "none"})
+
+    assert " ".join(flags) == f"-m /m -c 512 -np 1 {expected}"
+    assert build.log_flags == log_flags
+
+
+def test_a_users_own_knobs_need_no_python(notices):
+    space = space_of(
+        Knob("swa", ("off", "on"), "here", flag="--swa-full"),
+        Knob("name", ("a b; c", None), "here", flag="--alias"),
+        Knob("graphs", (None, 1), "here", env="GGML_CUDA_DISABLE_GRAPHS"),
+    )
+    job = renderer(BUILD, adapt_space(space, BUILD.options, [], notices))
+
+    assert job.grid.choices["swa"] == (False, True)
+    params = {"swa": True, "name": "a b; c", "graphs": 1}
+    assert job.flags(params)[-3:] == ["--swa-full", "--alias", "a b; c"]
+    assert job.env(params) == {"GGML_CUDA_DISABLE_GRAPHS": "1"}
+    assert (job.flags({"swa": False}), job.env({})) == (job.flags({}), {})
+
+
+def test_what_a_build_lacks_is_dropped_with_one_notice_each(notices):
+    space = space_of(
+        Knob("nCpuFfn", (0, 4), "here"),
+        Knob("splitMode", ("layer", "tensor"), "here"),
+        Knob("loadMode", ("auto", "dio", "mlock"), "here"),
+        Knob("other", (1, 2), "here", flag="--no-such-flag"),
+    )
+    adapted = adapt_space(space, build_named("6191").options, [], notices)
+
+    assert {name: knob.values for name, knob in adapted.items()} == {
+        "splitMode": ("layer",),
+        "loadMode": ("auto", "mlock"),
+    }
+    assert len(notices.lines) == 4
+
+
+@pytest.mark.parametrize(
+    ("knob", "message"),
+    [
+        (Knob("ctk", ("q8",), "f, line 3"), "f, line 3: ctk cannot be 'q8'. Did you mean q8_0"),
+        (Knob("x", (1, 2), "f", flag="-c"), "Use tune's --ctx"),
+        (Knob("x", ("a",), "f", flag="--api-key"), "cannot be a knob"),
+        (Knob("x", ("a",), "f", env="LLAMA_API_KEY"), "cannot be a knob"),
+        (Knob("x", (7,), "f", flag="--swa-full"), "takes no value"),
+    ],
+)
+def test_a_knob_that_cannot_be_is_refused(notices, knob, message):
+    with pytest.raises(BadInput, match=message):
+        adapt_space(space_of(knob), BUILD.options, [], notices)
+
+
+@pytest.mark.parametrize(
+    ("words", "pins"),
+    [
+        ("-fa --threads=4 -t -1", {"flashAttn": "on", "t": -1}),
+        ("--flash_attn off -ngl all -cmoe", {"flashAttn": "off", "ngl": 999, "nCpuMoe": 999}),
+        ("--no-mmap --mlock -dt 0.1", {"loadMode": "mlock", "defragThold": 0.1}),
+        ("-ot a=CPU -ot b=CPU --fit off", {"overrideTensor": "a=CPU,b=CPU"}),
+    ],
+)
+def test_knobs_among_the_fixed_flags_become_intent(notices, words, pins):
+    fixed = sort_fixed_flags(words.split(), BUILD.options, notices)
+
+    assert {name: knob.values[0] for name, knob in fixed.pins.items()} == pins
+    assert not fixed.flags
+
+
+def test_other_fixed_flags_are_kept_apart_by_purpose(notices, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "eyes.gguf").touch()
+    words = ["--mmproj", "eyes.gguf", "--api-key", "k3y", "--host", "::", "--swa-full", "-lv", "1"]
+    fixed = sort_fixed_flags(words, BUILD.options, notices)
+
+    assert fixed.flags == ["--mmproj", str(tmp_path / "eyes.gguf"), "--swa-full"]
+    assert fixed.serving_flags == ["--host", "::", "-lv", "1"]
+    assert "k3y" not in repr((fixed, notices.lines))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--swa-ful", "Did you mean --swa-full"),
+        ("--draft-max 8", "has no flag --draft-max"),
+        ("-c 4096", "Use tune's --ctx"),
+        ("--fit on", "Remove it"),
+        ("-ub --swa-full", "lacks its value"),
+        ("--api-key one two", "A word after --api-key"),
+    ],
+)
+def test_a_mistake_in_the_fixed_flags_is_explained(notices, words, message):
+    with pytest.raises(BadInput, match=message):
+        sort_fixed_flags(words.split(), BUILD.options, notices)
+
+
+def test_the_system_config_file_is_told_of_or_refused(notices, tmp_path, monkeypatch):
+    monkeypatch.setattr(system, "system_config_folder", lambda: tmp_path)
+    config = environment.system_config_file()
+    config.parent.mkdir()
+    config.write_text("\ufeffversion = 1\r\n[*]\r\nub = 64\r\n[other]\r\nhf-repo = a/b\r\n")
+
+    environment.inherit_environment([], notices)
+    assert notices.lines[0].startswith(f"{config} sets ub.")
+    config.write_text("hf-repo = a/b\n")
+    with pytest.raises(BadInput, match="sets hf-repo"):
+        environment.inherit_environment([], notices)
+
+
+def test_a_link_to_the_server_stays_a_link(server, tmp_path):
+    (tmp_path / "current").symlink_to(server.parent.parent)
+
+    assert find_server(str(tmp_path / "current")) == [str(tmp_path / "current/bin/llama-server")]

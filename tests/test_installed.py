@@ -1,0 +1,80 @@
+"""The wheel, the downloads and the demo."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.command import answer_of, final_in, printed_command, run_tune
+from tuner.errors import BadInput, TuneError
+from tuner.llamacpp import conda, convert
+from tuner.progress import Listener
+from tuner.workflows import downloads
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
+    site = tmp_path / "site"
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", site, ROOT]
+    subprocess.run(pip, check=True, capture_output=True)
+    assert (site / "tuner" / "search_spaces" / "cpu.yaml").exists()
+    done = run_tune(
+        *("demo", "--server", "conda-forge=9222", "--gpus", "none", "--out", "run"),
+        *("--trials", 0, "--prompt-tokens", 32, "--gen-tokens", 8, "--", "-t", 1),
+        env={"PYTHONPATH": str(site)},
+        cwd=tmp_path,
+    )
+
+    assert final_in(tmp_path / "run")["model"] == "SmolLM2-135M-Instruct-Q8_0"
+    answer = answer_of(printed_command(done.stdout), "The capital of France is")
+    assert "Paris" in answer["content"]
+
+
+def test_an_interrupted_install_leaves_nothing_that_looks_whole(tmp_path, monkeypatch):
+    async def interrupted(packages, target_prefix, **_):
+        (target_prefix / "bin").mkdir(parents=True)
+        (target_prefix / "bin" / "half-written").touch()
+        raise KeyboardInterrupt
+
+    for shared in ("packages", "repodata"):  # Only to spare the test a second download.
+        (downloads.cache_folder() / shared).mkdir(parents=True, exist_ok=True)
+        (tmp_path / shared).symlink_to(downloads.cache_folder() / shared)
+    with monkeypatch.context() as patch:
+        patch.setattr(conda.rattler, "install", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            conda.install_server("b9222", tmp_path, Listener(), cpu_only=True)
+
+    folder = conda.install_server("9222", tmp_path, Listener(), cpu_only=True)
+    assert os.access(folder / "llama-server", os.X_OK)
+    assert not (folder / "half-written").exists()
+    with pytest.raises(BadInput, match="Name another build"):
+        conda.install_server("12", tmp_path, Listener(), cpu_only=True)
+
+
+def test_an_installed_server_is_used_when_the_channel_is_away(server, monkeypatch, notices):
+    async def unreachable(*_, **__):
+        raise OSError("no route")
+
+    monkeypatch.setattr(conda.rattler, "solve", unreachable)
+    cache = downloads.cache_folder()
+
+    assert (conda.install_server(None, cache, notices, cpu_only=True) / server.name).exists()
+    assert "Cannot ask conda-forge" in notices.lines[-1]
+    with pytest.raises(TuneError, match="Cannot reach conda-forge"):
+        conda.install_server("12", cache, notices, cpu_only=True)
+
+
+def test_an_interrupted_conversion_is_not_taken_for_the_model(tmp_path, monkeypatch):
+    def interrupted(*_, target):
+        target.write_bytes(b"GGUF")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(downloads, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(convert, "convert_smollm", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        downloads.provide_demo_model(Listener())
+
+    assert not list(tmp_path.rglob("*.gguf"))

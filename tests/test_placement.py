@@ -1,0 +1,169 @@
+"""The solver and the planner, without a server."""
+
+from dataclasses import replace
+from itertools import product
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from simulation import shapes
+from simulation.lab import problem_for
+from simulation.scenarios import RTX_3060, RTX_4090
+from tuner.llamacpp.model import read_model
+from tuner.placement.footprint import Footprint, Layer, Layout, Scratch, gpu_usage_mib
+from tuner.placement.solver import Freedom, rungs, solve
+from tuner.records import Phase, Sample, Shortage, Status, Trial, VramPeak
+from tuner.space.layers import layer_counts
+
+sizes = st.integers(0, 500)
+
+
+def footprints(most_layers):
+    return st.builds(
+        Footprint,
+        layers=st.lists(
+            st.builds(Layer, st.integers(1, 500), sizes), min_size=2, max_size=most_layers
+        ),
+        scratch=st.builds(Scratch, sizes, sizes, sizes, sizes),
+        companions_mib=st.lists(sizes, max_size=2),
+        output_first=st.booleans(),
+    )
+
+
+@pytest.mark.parametrize(
+    ("layers", "ngl", "shares", "counts"),
+    [
+        (32, 99, (1, 1), (17, 16)),
+        (32, 99, (52, 48), (18, 15)),
+        (32, 99, (3, 1), (25, 8)),
+        (32, 99, (99, 1), (33, 0)),
+        (32, 32, (1, 1), (16, 16)),
+        (32, 20, (0, 1, 1), (0, 10, 10)),
+        (48, 99, (1, 1, 1), (17, 16, 16)),
+    ],
+)
+def test_shares_become_layers_as_in_llama_cpp(layers, ngl, shares, counts):
+    assert layer_counts(layers, ngl, shares) == counts
+
+
+@given(footprints(100), st.lists(st.integers(0, 20_000), min_size=1, max_size=8), st.booleans())
+def test_a_placement_is_within_its_limits_and_has_each_layer_once(footprint, budgets, packed):
+    layout = solve(footprint, Freedom(packed=packed), budgets)
+    if layout is None:
+        assert any(gpu_usage_mib(footprint, Layout(0, 0, (0,) * len(budgets))))
+        return
+
+    usage = gpu_usage_mib(footprint, layout)
+    assert all(used <= budget for used, budget in zip(usage, budgets, strict=True))
+    assert sum(layout.counts) == layout.ngl
+    if layout.ngl:
+        assert layer_counts(len(footprint.layers) - 1, layout.ngl, layout.counts) == layout.counts
+    bare = replace(footprint, scratch=Scratch(), companions_mib=())
+    held = sum(gpu_usage_mib(bare, layout)) + bare.offloaded_mib(layout.ngl, layout.thinned)
+    assert held == sum(layer.fixed_mib + layer.movable_mib for layer in footprint.layers)
+
+
+@given(footprints(6), st.lists(st.integers(0, 2500), min_size=1, max_size=3))
+def test_the_solver_keeps_as_much_on_the_gpus_as_trying_every_split(footprint, budgets):
+    def fitting():
+        for ngl, thinned in rungs(footprint, Freedom()):
+            for counts in product(range(ngl + 1), repeat=len(budgets)):
+                if sum(counts) == ngl:
+                    usage = gpu_usage_mib(footprint, Layout(ngl, thinned, counts))
+                    if all(used <= most for used, most in zip(usage, budgets, strict=True)):
+                        yield ngl, thinned
+
+    layout = solve(footprint, Freedom(), budgets)
+    assert (layout and (layout.ngl, layout.thinned)) == next(fitting(), None)
+
+
+@pytest.fixture
+def planner_for(tmp_path):
+    def planner_for(shape, cards, ctx=8192, **settings):
+        model = read_model(shapes.write_shape(tmp_path / "model.gguf", shape))
+        problem, _ = problem_for(model, cards, ctx, {}, **settings)
+        return problem.planner, problem.grid.stock
+
+    return planner_for
+
+
+def test_experts_leave_before_layers_and_gpu_0_takes_the_light_layers(planner_for):
+    planner, stock = planner_for(shapes.MOE_30B, [RTX_3060] * 2, vram_limit_mib=[6000, 6000])
+    plan = planner.place(stock)
+
+    first, second = map(int, plan.params["tensorSplit"].split(","))
+    assert plan.params["ngl"] == 999
+    assert first - plan.params["nCpuMoe"] == pytest.approx(second, abs=3)
+    assert all(5500 < mib <= 6000 for mib in plan.predicted_vram_mib)
+
+
+def test_feed_forward_weights_can_leave_instead_of_layers(planner_for):
+    planner, stock = planner_for(shapes.DENSE_32B, [RTX_3060])
+
+    assert planner.place(stock).params["ngl"] < 64
+    thinned = planner.place(stock | {"nCpuFfn": "auto"}).params
+    assert (thinned["ngl"], thinned["nCpuFfn"] > 0) == (999, True)
+
+
+def test_a_draft_and_a_projector_count_against_the_gpu(planner_for, tmp_path):
+    extra = shapes.write_shape(tmp_path / "extra.gguf", replace(shapes.DENSE_8B, layers=2))
+    size_mib = extra.stat().st_size / 2**20
+
+    def predicted(*flags):
+        planner, stock = planner_for(shapes.DENSE_8B, [RTX_4090], flags=flags)
+        return planner.place(stock).predicted_vram_mib[0]
+
+    alone = predicted()
+    assert size_mib < predicted("--mmproj", str(extra)) - alone < 1.5 * size_mib
+    assert 0.7 * size_mib < predicted("-md", str(extra)) - alone < 1.5 * size_mib
+    assert predicted("--mmproj", str(extra), "--no-mmproj-offload") == alone
+    assert predicted("-md", str(extra), "-ngld", "0") == alone
+    assert predicted("-nkvo") == alone - 1024
+
+
+def test_what_would_not_fit_in_host_ram_is_not_booted(planner_for):
+    planner, stock = planner_for(shapes.DENSE_70B, [RTX_3060], ram_mib=16 * 1024)
+    plan = planner.place(stock)
+
+    assert (plan.worth_a_boot, plan.limit) == (False, "host RAM")
+    assert 12_000 < plan.excess_mib < 16_000
+
+
+def booted(plan, status=Status.OK, own=None):
+    sample = Sample(
+        prompt_tokens=9, prompt_ms=9, generated_tokens=9, generated_ms=9, ttft_s=1, wall_s=2
+    )
+    fields = {"id": 1, "model": "", "label": "", "build": "", "command": [], "env": {}}
+    if status is Status.OOM:
+        fields["shortage"] = Shortage(place="gpu", gpu=0)
+    else:
+        peak = VramPeak(gpu=0, used=own, own=own, total=12288, free=12288 - own, source="driver")
+        fields |= {"samples": [sample], "vram": [peak], "boot_s": 1}
+    return Trial(**dict(plan), **fields, phase=Phase.SEARCH, status=status)
+
+
+def test_a_measurement_overrules_the_prediction(planner_for):
+    planner, stock = planner_for(shapes.DENSE_32B, [RTX_3060])
+    first = planner.place(stock)
+    planner.learn([booted(first, own=first.predicted_vram_mib[0] - 600)])
+
+    assert (
+        planner.assess(first.params, stock).predicted_vram_mib[0]
+        == first.predicted_vram_mib[0] - 600
+    )
+    assert planner.place(stock).params["ngl"] >= first.params["ngl"] + 2
+
+
+def test_a_near_miss_is_tried_but_nothing_larger_than_a_known_oom(planner_for):
+    roomy, stock = planner_for(shapes.DENSE_8B, [RTX_3060])
+    needed = roomy.place(stock).predicted_vram_mib[0]
+    planner, stock = planner_for(shapes.DENSE_8B, [replace(RTX_3060, total_mib=needed + 200)])
+
+    near_miss = planner.long_shot(stock)
+    assert (near_miss.params["ngl"], near_miss.worth_a_boot) == (999, True)
+    assert planner.place(stock).params["ngl"] < 999
+    planner.learn([booted(near_miss, Status.OOM)])
+    assert planner.long_shot(stock) is None
+    assert not planner.assess(near_miss.params | {"ub": 1024}, stock).worth_a_boot
+    assert planner.assess(near_miss.params | {"ub": 128}, stock).worth_a_boot

@@ -1,0 +1,101 @@
+"""The memory plan against a real llama.cpp with two software GPUs."""
+
+import json
+import re
+from collections import Counter
+
+import pytest
+
+from simulation import shapes
+from support.accuracy import (
+    EXPERTS_AND_LIMITS,
+    FULL_SIZE,
+    limits_that_overflow,
+    load_log,
+    plans_with_header_estimates,
+    prepared_for,
+)
+from support.command import (
+    answer_of,
+    final_in,
+    printed_command,
+    run_tune,
+    trials_in,
+)
+from support.models import write_tiny_model
+from tuner.llamacpp.logs import read_placement
+
+
+@pytest.fixture(autouse=True)
+def _on_software_gpus(two_vulkan_devices, monkeypatch):
+    for name, value in two_vulkan_devices.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.mark.parametrize(("build", "tolerance"), [("9222", 0.03), ("8224", 0.10)])
+@pytest.mark.parametrize(("experts", "limits"), EXPERTS_AND_LIMITS)
+def test_the_plan_matches_a_real_load(tmp_path, build, tolerance, experts, limits):
+    """8224 has no --fit-print, so its plan comes from the header alone."""
+    model = write_tiny_model(tmp_path / "model.gguf", layers=12, context=8192, experts=experts)
+    prepared = prepared_for(model, build, vram_limit_mib=limits)
+    plan = prepared.problem.planner.place(prepared.problem.grid.stock)
+    log = load_log(prepared, plan.params, tmp_path)
+
+    owners = Counter(re.findall(r"layer +\d+ assigned to device (\w+)", log))
+    assert f"{owners['Vulkan0']},{owners['Vulkan1']}" == plan.params["tensorSplit"]
+    assert owners.total() == 13
+    buffers = read_placement(log).buffers_mib
+    assert plan.estimate.gpus == pytest.approx(
+        [buffers["Vulkan0"], buffers["Vulkan1"]], rel=tolerance
+    )
+    assert bool(plan.estimate.offloaded) == (limits[0] != limits[1])
+
+
+@pytest.mark.parametrize("name", FULL_SIZE)
+def test_full_size_plans_agree_with_llama_fit_params(tmp_path, name):
+    model = shapes.write_shape(tmp_path / "model.gguf", FULL_SIZE[name])
+    limits = limits_that_overflow(model)
+    problem = prepared_for(model, ctx=16 * 1024, vram_limit_mib=limits).problem
+    planner, stock = problem.planner, problem.grid.stock
+
+    for plan, from_header in plans_with_header_estimates(problem):
+        assert from_header != plan.estimate
+        assert from_header.gpus == pytest.approx(plan.estimate.gpus, rel=0.03)
+        assert all(mib <= limit for mib, limit in zip(plan.estimate.gpus, limits, strict=True))
+    own, llama_cpps = planner.place(stock), planner.fitted(stock=False)
+    assert all(mib <= limit for mib, limit in zip(llama_cpps.estimate.gpus, limits, strict=True))
+    # It also splits single layers, so it can place up to one more on each GPU.
+    layer_mib = 1.2 * model.stat().st_size / 2**20 / FULL_SIZE[name].layers
+    assert own.estimate.offloaded <= llama_cpps.estimate.offloaded + 2 * layer_mib
+
+
+def test_llama_cpps_own_fit_is_a_candidate_with_explicit_flags(server, tmp_path):
+    model = shapes.write_shape(tmp_path / "model.gguf", FULL_SIZE["30B MoE"])
+    done = run_tune(
+        *("--model", model, "--server", server, "--vram-limit", "6000,4000", "--dry-run", "--json"),
+    )
+
+    fitted = json.loads(done.stdout)["candidates"][0]
+    assert {"ngl", "tensorSplit", "overrideTensor"} == fitted["params"].keys()
+    assert "--fit off" in " ".join(fitted["command"])
+    assert fitted["predicted_vram_mib"] == pytest.approx([5850, 3850], abs=150)
+
+
+@pytest.mark.parametrize("experts", [0, 8])
+def test_a_whole_tune_ends_inside_unequal_limits(server, tmp_path, experts):
+    model = write_tiny_model(tmp_path / "model.gguf", context=256, experts=experts)
+    run, limits = tmp_path / "run", [6, 3] if experts else [3, 2]
+    done = run_tune(
+        *("--model", model, "--server", server, "--out", run, "--gpus", "Vulkan0,Vulkan1"),
+        *("--vram-limit", ",".join(map(str, limits)), "--parallel", 2, "--trials", 1),
+        "--allow-busy",  # The other case of this test may be running.
+        *("--prompt-tokens", 32, "--gen-tokens", 4, "--", "-t", 1, "-ub", 64),
+    )
+
+    final = final_in(run)
+    assert all(peak["used"] <= most for peak, most in zip(final["vram"], limits, strict=True))
+    assert final["vram_total"] > 0
+    assert (final["validated_ctx"], final["vram_source"]) == (256, "server log")
+    proof = next(trial for trial in trials_in(run) if trial["phase"] == "validate")
+    assert proof["full_context"]["prompt_tokens"] + proof["full_context"]["generated_tokens"] == 255
+    assert answer_of(printed_command(done.stdout))["tokens_predicted"] == 8

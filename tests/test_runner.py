@@ -1,0 +1,151 @@
+"""One trial at a time, against a fake server that misbehaves on demand."""
+
+import importlib.util
+from dataclasses import replace
+
+import pytest
+
+from support.command import is_gone
+from support.rig import TESTS, Rig
+from tuner import system
+from tuner.gpu import nvidia
+from tuner.progress import Listener
+from tuner.records import Boot, Phase, Stage, Status
+from tuner.runners.local import LocalRunner
+from tuner.search.study import Study
+from tuner.workflows.inspection import inspect
+from tuner.workflows.preparation import prepare
+from tuner.workflows.request import Request
+from tuner.workloads.requests import Deadlines
+
+
+class Bench:
+    def __init__(self, rig):
+        self.rig = rig
+        request = Request(
+            models=[rig.model], server=str(rig.server), ctx=4096, prompt_tokens=512, gen_tokens=16
+        )
+        site, _, _ = inspect(request, Listener())
+        self.prepared = prepared = prepare(site, site.manifest.jobs[0], {}, Listener())
+        self.runner = LocalRunner(
+            *(prepared.renderer, prepared.model, "a few words", site.cards, prepared.limits),
+            *(Deadlines(base_s=20), rig.folder, Listener()),
+        )
+
+    def measure(self, fault=None, *, watch=None, base_s=20, **choices):
+        self.rig.configure(faults={fault: ""})
+        problem, renderer = self.prepared.problem, self.prepared.renderer
+        plan = problem.planner.place(problem.grid.stock | choices)
+        launch = {"command": renderer.command(plan.params), "env": renderer.env(plan.params)}
+        boot = Boot(**dict(plan), **launch, id=1, model="m", phase=Phase.SEARCH, label="", build="")
+        trial = replace(self.runner, deadlines=Deadlines(base_s)).measure(boot, watch)
+        assert all(is_gone(launch["pid"]) for launch in self.rig.launches)
+        return trial
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    spec = importlib.util.spec_from_file_location("fake_nvml", TESTS / "support/nvml/pynvml.py")
+    fake_nvml = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(fake_nvml)
+    monkeypatch.setattr(nvidia, "pynvml", fake_nvml)
+    rig = Rig(tmp_path)
+    monkeypatch.setenv("FAKE_RIG", str(rig.folder))
+    return Bench(rig)
+
+
+def test_speed_leaves_out_the_first_token_and_the_warm_up(bench):
+    trial = bench.measure()
+
+    assert trial.status is Status.OK
+    assert trial.decode_tps == pytest.approx(20 * bench.rig.machine.decode_tps(trial.params, 512))
+    assert [sample.prompt_tokens for sample in trial.samples] == [512, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "cause"),
+    [
+        ("oom_at_load", "oom", "on GPU 1 during load, allocating the compute buffer (990 MiB)"),
+        ("oom_mid_prompt", "oom", "on GPU 0 during prefill, allocating the run-time pool"),
+        ("killed_mid_prompt", "oom", "probably by the kernel for lack of host RAM"),
+        ("crashes_at_load", "crashed", "died of SIGABRT during load: GGML_ASSERT(n_layer > 0)"),
+        ("fails_requests", "crashed", "/completion answered 500: Compute error."),
+        ("stops_early", "bad_output", "generated 15 tokens of 16"),
+        ("cuts_context", "unsupported", "cut the context from 4096 to 256"),
+        ("lands_on_cpu", "unsupported", "the whole model landed on the CPU"),
+    ],
+)
+def test_a_failure_has_a_status_and_a_cause(bench, fault, status, cause):
+    trial = bench.measure(fault)
+
+    assert trial.status == status
+    assert cause in trial.cause
+
+
+def test_a_healthy_server_that_fails_every_request_was_never_ready(bench):
+    assert bench.measure("fails_requests").boot_s is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("hangs_at_load", "still loading"), ("hangs_mid_decode", "1 of 16 tokens")]
+)
+def test_a_hang_is_a_timeout(bench, fault, cause):
+    trial = bench.measure(fault, base_s=3)
+
+    assert trial.status is Status.TIMEOUT
+    assert cause in trial.cause
+
+
+def test_timers_that_disagree_with_the_clock_are_not_believed(bench):
+    bench.rig.configure(speed_up=0.5)
+    trial = bench.measure("lies")
+
+    assert trial.status is Status.BAD_OUTPUT
+    assert not trial.samples
+
+
+def test_a_server_that_ignores_sigterm_is_killed_and_its_result_kept(bench):
+    assert bench.measure("ignores_sigterm").status is Status.OK
+
+
+def test_losing_the_port_is_not_the_configurations_fault(bench):
+    assert bench.measure("loses_port_once").status is Status.OK
+    assert len(bench.rig.launches) == 2
+
+
+def test_attention_on_the_cpu_is_caught_where_it_was_forced(bench):
+    trial = bench.measure("attention_on_cpu", flashAttn="on", ctk="q8_0")
+
+    assert trial.status is Status.UNSUPPORTED
+    assert trial.refused == {"flashAttn": "on", "ctk": "q8_0", "ctv": "f16"}
+
+
+def test_a_slow_prefill_is_pruned_before_its_first_token(bench):
+    leader, trials = bench.measure(), []
+    study = Study(bench.prepared.problem.grid, bench.prepared.problem.settings, [])
+
+    def measure(watch):
+        trials.append(bench.measure("slow_prefill", watch=watch))
+        return trials[0]
+
+    study.run(leader.choices, leader, measure)
+    assert (trials[0].status, trials[0].stopped_at.stage) == (Status.PRUNED, Stage.PREFILL)
+    assert not trials[0].decode_speeds
+    assert study.optuna.trials[0].state.name == "PRUNED"
+
+
+def test_a_trial_is_stopped_before_the_host_runs_out_of_ram(bench, monkeypatch):
+    monkeypatch.setattr(system, "available_ram_mib", lambda: 100)
+    trial = bench.measure("hangs_at_load")
+
+    assert (trial.status, trial.shortage.place) == (Status.OOM, "host")
+
+
+def test_a_peak_past_the_limit_is_over_limit(bench):
+    bench.runner = replace(
+        bench.runner, limits=replace(bench.runner.limits, vram_limit_mib=[9000, 900])
+    )
+    trial = bench.measure()
+
+    assert trial.status is Status.OVER_LIMIT
+    assert f"used {trial.vram[1].own} MiB of GPU 1, over the limit of 900" == trial.cause
