@@ -7,4 +7,6 @@ knobs:
   t: auto
   tb: auto
   ub: [128, 512, 1024]
+  specType: auto
+  draftMax: [null, 3, 8]
   loadMode: [auto, none]

@@ -4,5 +4,7 @@ version: 1
 extends: multi-gpu
 knobs:
   nCpuFfn: [0, auto]
+  ctk: [f16, q8_0, q4_0]
+  ctv: [f16, q8_0, q4_0]
   splitMode: null
   tb: auto

@@ -5,6 +5,8 @@ extends: multi-gpu
 knobs:
   nCpuMoe: auto
   moeCacheMib: [0, 1024]
+  ctk: [f16, q8_0, q4_0]
+  ctv: [f16, q8_0, q4_0]
   splitMode: null
   ub: [256, 512, 1024, 2048, 4096]
   tb: auto

@@ -1,4 +1,4 @@
-# A model that fits on one GPU. The KV types stop at q8_0: smaller ones change the answers.
+# A model that fits on one GPU. A KV type below q8_0 would cost quality and gain nothing.
 version: 1
 knobs:
   flashAttn: [auto, on, off]
@@ -8,4 +8,6 @@ knobs:
   ub: [128, 256, 512, 1024, 2048]
   b: [2048, 4096]
   t: auto
+  specType: auto
+  draftMax: [null, 3, 8]
   loadMode: [auto, none]

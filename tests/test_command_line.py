@@ -66,7 +66,7 @@ def test_quantities_are_read_as_people_type_them():
         (["--out", "{model}/run"], "Cannot write a run to"),
         (["--out", "/proc/run"], "Cannot write a run to"),
         (["--", "-fa", "off", "-ctv", "q8_0"], "needs flashAttn on"),
-        (["--", "--mmproj", "{folder}/eyes.gguf"], "Cannot read"),
+        (["--", "--mmproj", "{folder}/eyes.gguf"], "does not exist"),
     ],
 )
 def test_bad_input_exits_2_with_a_remedy(server, tiny_model, tmp_path, capsys, words, message):

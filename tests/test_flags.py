@@ -7,13 +7,14 @@ from support.servers import conda_server
 from tuner import system
 from tuner.errors import BadInput
 from tuner.llamacpp import environment
-from tuner.llamacpp.adapt import adapt_space, build_defaults
+from tuner.llamacpp.adapt import adapt_space, build_defaults, drafters
 from tuner.llamacpp.build import find_server, probe_build
 from tuner.llamacpp.fixed import sort_fixed_flags
 from tuner.llamacpp.flags import Renderer
 from tuner.records import Job, Launch
-from tuner.space.grid import Grid, Setting
+from tuner.space.grid import Grid
 from tuner.space.knobs import Knob
+from tuner.space.setting import Setting
 
 
 def build_named(name):
@@ -46,6 +47,18 @@ def test_one_intent_is_spelt_as_each_build_wants(build, expected, log_flags):
 
     assert " ".join(flags) == f"-m /m -c 512 -np 1 {expected}"
     assert build.log_flags == log_flags
+
+
+@pytest.mark.parametrize(
+    ("build", "kinds"),
+    [
+        ("6191", ["draft-simple"]),
+        ("8224", ["draft-simple", "ngram-mod"]),
+        ("9222", ["draft-mtp", "draft-simple", "ngram-mod"]),
+    ],
+)
+def test_each_build_offers_the_drafting_that_it_has(build, kinds):
+    assert drafters(build_named(build).options, has_draft=True, has_mtp=True) == kinds
 
 
 def test_a_users_own_knobs_need_no_python(notices):
@@ -86,6 +99,9 @@ def test_what_a_build_lacks_is_dropped_with_one_notice_each(notices):
         (Knob("x", (1, 2), "f", flag="-c"), "Use tune's --ctx"),
         (Knob("x", ("a",), "f", flag="--api-key"), "cannot be a knob"),
         (Knob("x", ("a",), "f", env="LLAMA_API_KEY"), "cannot be a knob"),
+        (Knob("x", (0, 1), "f", env="CUDA_VISIBLE_DEVICES"), "Use the knob devices"),
+        (Knob("x", (0, 1), "f", env="LLAMA_ARG_N_GPU_LAYERS"), "Use the knob ngl"),
+        (Knob("x", (0, 1), "f", env="LLAMA_ARG_CTX_SIZE"), "cannot be a knob"),
         (Knob("x", (7,), "f", flag="--swa-full"), "takes no value"),
     ],
 )
@@ -100,6 +116,7 @@ def test_a_knob_that_cannot_be_is_refused(notices, knob, message):
         ("-fa --threads=4 -t -1", {"flashAttn": "on", "t": -1}),
         ("--flash_attn off -ngl all -cmoe", {"flashAttn": "off", "ngl": 999, "nCpuMoe": 999}),
         ("--no-mmap --mlock -dt 0.1", {"loadMode": "mlock", "defragThold": 0.1}),
+        ("-md draft.gguf --draft-max 8 -mg 0", {"specType": "draft-simple", "draftMax": 8}),
         ("-ot a=CPU -ot b=CPU --fit off", {"overrideTensor": "a=CPU,b=CPU"}),
     ],
 )
@@ -125,8 +142,10 @@ def test_other_fixed_flags_are_kept_apart_by_purpose(notices, tmp_path, monkeypa
     ("words", "message"),
     [
         ("--swa-ful", "Did you mean --swa-full"),
-        ("--draft-max 8", "has no flag --draft-max"),
+        ("--draft 8", "has no flag --draft"),
         ("-c 4096", "Use tune's --ctx"),
+        ("-sm none -mg 1", "Put that GPU first"),
+        ("--lora nowhere.gguf", "does not exist"),
         ("--fit on", "Remove it"),
         ("-ub --swa-full", "lacks its value"),
         ("--api-key one two", "A word after --api-key"),
@@ -143,11 +162,11 @@ def test_the_system_config_file_is_told_of_or_refused(notices, tmp_path, monkeyp
     config.parent.mkdir()
     config.write_text("\ufeffversion = 1\r\n[*]\r\nub = 64\r\n[other]\r\nhf-repo = a/b\r\n")
 
-    environment.inherit_environment([], notices)
+    environment.inherit_environment([], {}, notices)
     assert notices.lines[0].startswith(f"{config} sets ub.")
     config.write_text("hf-repo = a/b\n")
     with pytest.raises(BadInput, match="sets hf-repo"):
-        environment.inherit_environment([], notices)
+        environment.inherit_environment([], {}, notices)
 
 
 def test_a_link_to_the_server_stays_a_link(server, tmp_path):

@@ -6,8 +6,10 @@ from simulation.lab import BUILD
 from tuner.errors import BadInput
 from tuner.llamacpp.adapt import build_defaults
 from tuner.records import Device, Gpu
-from tuner.space.grid import Grid, Setting
+from tuner.space.files import load_preset
+from tuner.space.grid import Grid
 from tuner.space.knobs import Knob
+from tuner.space.setting import Setting
 
 
 def grid_of(cards=("A", "A"), ctx=4096, **knobs):
@@ -58,7 +60,7 @@ def test_what_a_value_needs_is_supplied_where_the_space_allows():
 
 
 def test_pins_that_conflict_are_bad_input():
-    with pytest.raises(BadInput, match="ub=1024, b=512"):
+    with pytest.raises(BadInput, match="left by here: ub must not exceed b"):
         grid_of(ub=[1024], b=[512])
 
 
@@ -76,3 +78,11 @@ def test_auto_is_worked_out_from_the_hardware():
     unlike = grid_of(("A", "B"), **auto).choices
     assert unlike["devices"] == (None, "0", "1", "1,0")
     assert unlike["tensorSplit"] == ("auto", "packed")
+
+
+def test_a_presets_batch_sizes_give_way_to_a_pinned_b():
+    space = load_preset("cpu") | {"b": Knob("b", (64,), "here")}
+    grid = Grid(space, grid_of([]).setting)
+
+    assert "ub" not in grid.choices
+    assert grid.effect(grid.stock)["ub"] == 64

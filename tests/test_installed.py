@@ -23,7 +23,7 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert (site / "tuner" / "search_spaces" / "cpu.yaml").exists()
     done = run_tune(
         *("demo", "--server", "conda-forge=9222", "--gpus", "none", "--out", "run"),
-        *("--trials", 0, "--prompt-tokens", 32, "--gen-tokens", 8, "--", "-t", 1),
+        *("--trials", 0, "--prompt-tokens", 32, "--gen-tokens", 8, "--ctx", 128, "--", "-t", 1),
         env={"PYTHONPATH": str(site)},
         cwd=tmp_path,
     )

@@ -52,11 +52,11 @@ def test_a_signal_leaves_no_server_and_resume_repeats_no_trial(rig, signal_numbe
     assert status == 130
     assert f"tune resume {rig.run}" in stderr
     before = trials_in(rig.run)
-    assert len(before) == 2
+    assert searched(rig) == [(256, "ok")]
 
     (rig.folder / "space.yaml").unlink()
     rig.resume()
-    assert trials_in(rig.run)[:2] == before
+    assert trials_in(rig.run)[: len(before)] == before
     assert searched(rig) == [(256, "ok"), (128, "ok")]
     assert final_in(rig.run)["label"] == "FINAL"
 
@@ -114,7 +114,7 @@ def test_a_full_disk_tears_a_line_and_resume_mends_it(tmp_path):
     rig = Rig(tmp_path)
 
     def fill_up_early():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4500, 4500))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192))
 
     env = rig.env | {"PYTHONDONTWRITEBYTECODE": "1"}
     (rig.folder / "launches.jsonl").symlink_to(os.devnull)
@@ -139,7 +139,7 @@ def test_resume_refuses_to_mix_two_builds_or_drivers(rig):
     assert "driver has changed" in rig.resume(expect=2).stderr
     rig.server.write_text(rig.server.read_text() + "# upgraded\n")
     assert f"{rig.server} has changed" in rig.resume(expect=2).stderr
-    assert len(trials_in(rig.run)) == 2
+    assert searched(rig) == [(256, "ok")]
 
 
 def test_resuming_a_finished_run_prints_it_again_and_boots_nothing(tmp_path):

@@ -110,15 +110,15 @@ def test_a_draft_and_a_projector_count_against_the_gpu(planner_for, tmp_path):
     extra = shapes.write_shape(tmp_path / "extra.gguf", replace(shapes.DENSE_8B, layers=2))
     size_mib = extra.stat().st_size / 2**20
 
-    def predicted(*flags):
-        planner, stock = planner_for(shapes.DENSE_8B, [RTX_4090], flags=flags)
-        return planner.place(stock).predicted_vram_mib[0]
+    def predicted(*flags, **choices):
+        planner, stock = planner_for(shapes.DENSE_8B, [RTX_4090], flags=flags, draft=extra)
+        return planner.place(stock | choices).predicted_vram_mib[0]
 
     alone = predicted()
     assert size_mib < predicted("--mmproj", str(extra)) - alone < 1.5 * size_mib
-    assert 0.7 * size_mib < predicted("-md", str(extra)) - alone < 1.5 * size_mib
+    assert 0.7 * size_mib < predicted(specType="draft-simple") - alone < 1.5 * size_mib
     assert predicted("--mmproj", str(extra), "--no-mmproj-offload") == alone
-    assert predicted("-md", str(extra), "-ngld", "0") == alone
+    assert predicted("-ngld", "0", specType="draft-simple") == alone
     assert predicted("-nkvo") == alone - 1024
 
 

@@ -83,7 +83,7 @@ def test_llama_cpps_own_fit_is_a_candidate_with_explicit_flags(server, tmp_path)
 
 @pytest.mark.parametrize("experts", [0, 8])
 def test_a_whole_tune_ends_inside_unequal_limits(server, tmp_path, experts):
-    model = write_tiny_model(tmp_path / "model.gguf", context=256, experts=experts)
+    model = write_tiny_model(tmp_path / "model.gguf", context=128, experts=experts)
     run, limits = tmp_path / "run", [6, 3] if experts else [3, 2]
     done = run_tune(
         *("--model", model, "--server", server, "--out", run, "--gpus", "Vulkan0,Vulkan1"),
@@ -95,7 +95,8 @@ def test_a_whole_tune_ends_inside_unequal_limits(server, tmp_path, experts):
     final = final_in(run)
     assert all(peak["used"] <= most for peak, most in zip(final["vram"], limits, strict=True))
     assert final["vram_total"] > 0
-    assert (final["validated_ctx"], final["vram_source"]) == (256, "server log")
+    assert final["kl"] < 0.01
+    assert (final["validated_ctx"], final["vram_source"]) == (128, "server log")
     proof = next(trial for trial in trials_in(run) if trial["phase"] == "validate")
-    assert proof["full_context"]["prompt_tokens"] + proof["full_context"]["generated_tokens"] == 255
+    assert proof["full_context"]["prompt_tokens"] + proof["full_context"]["generated_tokens"] == 127
     assert answer_of(printed_command(done.stdout))["tokens_predicted"] == 8

@@ -11,7 +11,7 @@ from support.models import write_tiny_model
 from support.servers import conda_server
 
 # One thread, because two of these tests run at once on two cores.
-QUICK = ["--ctx", 512, "--gen-tokens", 16, "--gpus", "none"]
+QUICK = ["--ctx", 256, "--gen-tokens", 8, "--gpus", "none"]
 ONE_THREAD = ["--", "-t", 1]
 REFERENCE_KEYS = ["model", "label", "avg_tps", "best_tps", "boot", "vram_total", "vram", "params"]
 
@@ -49,7 +49,18 @@ def test_every_knob_works_on_every_build(any_server, tiny_model, tmp_path):
 
 def test_the_run_folder_and_json_have_the_documented_form(server, tiny_model, tmp_path):
     done = run_tune(
-        *("--model", tiny_model, "--server", server.parent, "--ctx", "1K", "--trials", 1),
+        *(
+            "--model",
+            tiny_model,
+            "--server",
+            server.parent,
+            "--ctx",
+            "1K",
+            "--gen-tokens",
+            8,
+            "--trials",
+            1,
+        ),
         *("--json", *ONE_THREAD),
         cwd=tmp_path,
     )
@@ -72,7 +83,7 @@ def test_the_run_folder_and_json_have_the_documented_form(server, tiny_model, tm
     assert not {"--port", "--host", "-lv"} & set(final["command"])
     assert len(list((run / "logs").iterdir())) == len(trials_in(run))
     assert "runs on the CPU" in done.stderr
-    assert "context 1024 x 1 slot, timing 512 prompt + 128 generated" in done.stderr
+    assert "context 1024 x 1 slot, timing 512 prompt + 8 generated" in done.stderr
     assert "\x1b" not in done.stderr
 
 
@@ -89,8 +100,8 @@ def test_nothing_inherited_alters_a_trial_and_no_key_is_saved(any_server, tiny_m
     )
 
     log = " ".join((run / "logs" / "0001.log").read_text().split())
-    assert "n_batch = 512" in log
-    assert "n_ubatch = 512" in log
+    assert "n_batch = 256" in log
+    assert "n_ubatch = 256" in log
     assert "LLAMA_ARG_BATCH" in done.stderr
     assert str(config) in done.stderr
     saved = "".join(path.read_text() for path in run.rglob("*") if path.is_file())
@@ -124,17 +135,23 @@ def test_each_model_gets_a_final_and_a_broken_one_loses_nothing(server, tiny_mod
     assert answer_of(printed_command(done.stdout))["tokens_predicted"] == 8
 
 
-@pytest.mark.parametrize(("sharing", "total"), [([], "1024"), (["--shared-ctx"], "512")])
-def test_every_slot_gets_the_whole_context(any_server, tiny_model, tmp_path, sharing, total):
-    cannot_share = bool(sharing) and any_server == conda_server("6191")
+@pytest.mark.parametrize(
+    ("build", "sharing", "total", "status"),
+    [
+        ("8224", [], "512", 0),
+        ("9222", ["--shared-ctx"], "256", 0),
+        ("6191", ["--shared-ctx"], "256", 1),
+    ],
+)
+def test_every_slot_gets_the_whole_context(tiny_model, tmp_path, build, sharing, total, status):
     done = run_tune(
-        *("--model", tiny_model, "--server", any_server, "--out", tmp_path / "run"),
+        *("--model", tiny_model, "--server", conda_server(build), "--out", tmp_path / "run"),
         *("--parallel", 2, *sharing, "--trials", 0, *QUICK, *ONE_THREAD),
-        expect=int(cannot_share),
+        expect=status,
     )
 
     assert trials_in(tmp_path / "run")[0]["command"][3:7] == ["-c", total, "-np", "2"]
-    assert ("cut the context from 512 to 256" in done.stderr) == cannot_share
+    assert ("cut the context from 256 to 128" in done.stderr) == bool(status)
 
 
 def test_a_real_allocation_failure_is_an_oom_on_the_host(tmp_path):

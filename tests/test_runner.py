@@ -11,6 +11,7 @@ from tuner import system
 from tuner.gpu import nvidia
 from tuner.progress import Listener
 from tuner.records import Boot, Phase, Stage, Status
+from tuner.runners import Orders
 from tuner.runners.local import LocalRunner
 from tuner.search.study import Study
 from tuner.workflows.inspection import inspect
@@ -23,22 +24,22 @@ class Bench:
     def __init__(self, rig):
         self.rig = rig
         request = Request(
-            models=[rig.model], server=str(rig.server), ctx=4096, prompt_tokens=512, gen_tokens=16
+            models=[rig.model], server=str(rig.server), ctx=4096, prompt_tokens=512, gen_tokens=48
         )
-        site, _, _ = inspect(request, Listener())
+        site, wishes = inspect(request, Listener())
         self.prepared = prepared = prepare(site, site.manifest.jobs[0], {}, Listener())
         self.runner = LocalRunner(
-            *(prepared.renderer, prepared.model, "a few words", site.cards, prepared.limits),
+            *(prepared.renderer, prepared.model, wishes.texts, site.cards, prepared.limits),
             *(Deadlines(base_s=20), rig.folder, Listener()),
         )
 
-    def measure(self, fault=None, *, watch=None, base_s=20, **choices):
+    def measure(self, fault=None, *, base_s=20, orders=None, **choices):
         self.rig.configure(faults={fault: ""})
         problem, renderer = self.prepared.problem, self.prepared.renderer
         plan = problem.planner.place(problem.grid.stock | choices)
         launch = {"command": renderer.command(plan.params), "env": renderer.env(plan.params)}
         boot = Boot(**dict(plan), **launch, id=1, model="m", phase=Phase.SEARCH, label="", build="")
-        trial = replace(self.runner, deadlines=Deadlines(base_s)).measure(boot, watch)
+        trial = replace(self.runner, deadlines=Deadlines(base_s)).measure(boot, orders or Orders())
         assert all(is_gone(launch["pid"]) for launch in self.rig.launches)
         return trial
 
@@ -58,8 +59,8 @@ def test_speed_leaves_out_the_first_token_and_the_warm_up(bench):
     trial = bench.measure()
 
     assert trial.status is Status.OK
-    assert trial.decode_tps == pytest.approx(20 * bench.rig.machine.decode_tps(trial.params, 512))
-    assert [sample.prompt_tokens for sample in trial.samples] == [512, 1, 1]
+    assert trial.decode_tps == pytest.approx(100 * bench.rig.machine.decode_tps(trial.params, 512))
+    assert [sample.prompt_tokens for sample in trial.samples] == [512, 1, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ def test_speed_leaves_out_the_first_token_and_the_warm_up(bench):
         ("killed_mid_prompt", "oom", "probably by the kernel for lack of host RAM"),
         ("crashes_at_load", "crashed", "died of SIGABRT during load: GGML_ASSERT(n_layer > 0)"),
         ("fails_requests", "crashed", "/completion answered 500: Compute error."),
-        ("stops_early", "bad_output", "generated 15 tokens of 16"),
+        ("stops_early", "bad_output", "generated 47 tokens of 48"),
         ("cuts_context", "unsupported", "cut the context from 4096 to 256"),
         ("lands_on_cpu", "unsupported", "the whole model landed on the CPU"),
     ],
@@ -87,7 +88,7 @@ def test_a_healthy_server_that_fails_every_request_was_never_ready(bench):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("hangs_at_load", "still loading"), ("hangs_mid_decode", "1 of 16 tokens")]
+    ("fault", "cause"), [("hangs_at_load", "still loading"), ("hangs_mid_decode", "1 of 48 tokens")]
 )
 def test_a_hang_is_a_timeout(bench, fault, cause):
     trial = bench.measure(fault, base_s=3)
@@ -97,7 +98,7 @@ def test_a_hang_is_a_timeout(bench, fault, cause):
 
 
 def test_timers_that_disagree_with_the_clock_are_not_believed(bench):
-    bench.rig.configure(speed_up=0.5)
+    bench.rig.configure(speed_up=1.5)
     trial = bench.measure("lies")
 
     assert trial.status is Status.BAD_OUTPUT
@@ -125,7 +126,7 @@ def test_a_slow_prefill_is_pruned_before_its_first_token(bench):
     study = Study(bench.prepared.problem.grid, bench.prepared.problem.settings, [])
 
     def measure(watch):
-        trials.append(bench.measure("slow_prefill", watch=watch))
+        trials.append(bench.measure("slow_prefill", orders=Orders(watch=watch)))
         return trials[0]
 
     study.run(leader.choices, leader, measure)
@@ -149,3 +150,34 @@ def test_a_peak_past_the_limit_is_over_limit(bench):
 
     assert trial.status is Status.OVER_LIMIT
     assert f"used {trial.vram[1].own} MiB of GPU 1, over the limit of 900" == trial.cause
+
+
+@pytest.mark.parametrize(
+    ("fault", "fill", "cause"),
+    [
+        ("garbage_late", False, "garbage after 600 tokens: from token 160 it has nothing"),
+        ("garbage_deep", True, "garbage after 3839 tokens"),
+    ],
+)
+def test_garbage_is_caught_late_in_an_answer_and_at_depth(bench, fault, fill, cause):
+    orders = Orders(timed=False, probe_tokens=600, fill=fill)
+
+    assert bench.measure(orders=orders).status is Status.OK
+    trial = bench.measure(fault, orders=orders)
+    assert trial.status is Status.BAD_OUTPUT
+    assert cause in trial.cause
+
+
+def test_drafting_is_timed_on_each_kind_of_prompt_and_never_on_a_loop(bench):
+    trial = bench.measure(specType="ngram-mod")
+    assert [sample.kind for sample in trial.samples] == ["prose", "code", "chat"]
+
+    looping = bench.measure("loops", specType="ngram-mod", orders=Orders(rival_drafts=False))
+    assert (looping.status, looping.samples) == (Status.BAD_OUTPUT, [])
+    assert "would flatter drafting" in looping.cause
+
+
+def test_one_sample_is_enough_when_the_comparison_is_clear(bench):
+    bench.rig.configure(speed_up=0.5)
+
+    assert len(bench.measure(orders=Orders(rival_tps=1)).samples) == 1

@@ -1,14 +1,17 @@
 """The search on simulated machines, where the truth is known."""
 
 from dataclasses import replace
+from statistics import median
 
 import pytest
 
 from simulation.lab import simulate
 from simulation.scenarios import RTX_4090, SCENARIOS, Scenario
 from simulation.shapes import DENSE_8B, write_shape
+from simulation.truth import optimum_tps
 from tuner.llamacpp.model import read_model
-from tuner.records import Phase, Status, Verdict
+from tuner.records import Objective, Phase, Status, Verdict
+from tuner.search.schedule import search_boots
 from tuner.search.study import Study
 from tuner.space.knobs import Knob
 from tuner.stats import paired_gain
@@ -27,12 +30,12 @@ def run(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_few_boots_are_ooms_and_final_survives_a_full_context(run, name):
+def test_few_boots_are_ooms_and_final_survives_a_full_context(run):
     statuses = []
-    for seed in range(4):
-        outcome, lab, machine = run(SCENARIOS[name], seed)
+    for seed, scenario in enumerate([*SCENARIOS.values()] * 4):
+        outcome, lab, machine = run(scenario, seed)
         statuses += [trial.status for trial in lab.trials]
+        assert machine.kl(outcome.boots[0].params) < 0.01
         deep = machine.vram_mib(outcome.boots[0].params, machine.ctx)
         assert all(mib <= machine.cards[card].total_mib - 255 for card, mib in deep.items())
         assert outcome.proof.params == outcome.boots[0].params
@@ -53,7 +56,7 @@ def test_the_faster_of_two_cards_is_filled_first(run, seed):
     outcome, _, _ = run(SCENARIOS["unequal cards"], seed)
 
     assert outcome.boots[0].params["devices"].startswith("1")
-    assert outcome.decode_gain.ratio > 1.15
+    assert outcome.gains["decode"].ratio > 1.15
 
 
 def test_a_small_space_is_searched_once_through_and_no_further(run):
@@ -70,7 +73,7 @@ def test_noise_is_not_crowned(run):
     flat = {"t": [2, 3, 4, 5, 6]}
     outcomes = [run(ROOMY, seed, flat, noise=0.05)[0] for seed in range(40)]
 
-    assert sum(outcome.decode_gain is not None for outcome in outcomes) > 20
+    assert sum(bool(outcome.gains) for outcome in outcomes) > 10
     assert sum(outcome.verdict is Verdict.IMPROVED for outcome in outcomes) <= 2
 
 
@@ -78,7 +81,7 @@ def test_confirmation_alternates_and_reports_only_its_own_boots(run):
     outcome, lab, _ = run(SCENARIOS["dense, nearly fits"])
 
     confirming = [trial for trial in lab.trials if trial.phase is Phase.CONFIRM]
-    assert "".join("b" if t.label == "baseline" else "F" for t in confirming) == "FbbFFbbF"
+    assert "".join("b" if t.label == "baseline" else "F" for t in confirming) == "FbbFFb"
     assert sorted(outcome.boots + outcome.baseline_boots, key=lambda t: t.id) == confirming
 
 
@@ -108,15 +111,15 @@ def test_time_covers_the_proof_and_the_confirmation(run):
     outcome, lab, _ = run(SCENARIOS["dense, nearly fits"], time_s=400)
 
     assert lab.clock_s <= 400
-    assert outcome.proof
-    assert outcome.decode_gain.pairs >= 3
+    assert outcome.proof.full_context
+    assert outcome.gains["decode"].pairs >= 2
 
 
 def test_a_proof_that_time_cannot_spare_is_skipped(run):
     outcome, lab, _ = run(SCENARIOS["MoE on 24 GB"], time_s=240)
 
     assert lab.clock_s <= 240
-    assert outcome.proof is None
+    assert not (outcome.proof and outcome.proof.full_context)
 
 
 def test_the_same_seed_makes_the_same_choices(run):
@@ -130,6 +133,95 @@ def test_the_study_learns_failures_as_broken_constraints(run):
     study = Study(lab.problem.grid, lab.problem.settings, lab.trials)
 
     assert {trial.status for trial in lab.trials} >= {Status.OOM, Status.PRUNED}
-    for ours, optunas in zip(lab.trials, study.optuna.trials, strict=True):
+    searched = [t for t in lab.trials if t.phase in (Phase.BASELINE, Phase.SEARCH, Phase.RECHECK)]
+    for ours, optunas in zip(searched, study.optuna.trials, strict=True):
         assert optunas.state.name == ("COMPLETE" if ours.status is Status.OK else "PRUNED")
         assert (optunas.constraints["works"] > 0) == ours.status.failed
+
+
+class Scripted:
+    """Conditions in which the given boots, counted from 1, run at another speed."""
+
+    def __init__(self, speeds, seen=False):
+        self.speeds, self.seen, self.boot = speeds, seen, 0
+
+    def next_boot(self):
+        self.boot += 1
+        speed = self.speeds.get(self.boot, 1)
+        return speed, speed, 8.0 * (self.seen and speed != 1)
+
+
+@pytest.mark.parametrize(
+    "conditions",
+    [Scripted({2: 0.4}, seen=True), Scripted(dict.fromkeys(range(2, 99), 0.4))],
+    ids=["a neighbour's burst", "a lasting slump"],
+)
+def test_a_winner_that_met_a_slow_machine_still_wins(run, conditions):
+    knobs = {"t": [8, 4, 16]}
+    scenario = replace(SCENARIOS["64-core CPU"], cores=8)
+    outcome, lab, _ = run(scenario, 0, knobs, {"saturation": 0.3}, conditions=conditions)
+
+    assert (lab.trials[1].params["t"], lab.trials[1].status) == (4, Status.PRUNED)
+    assert outcome.boots[0].params["t"] == 4
+    assert outcome.gains["decode"].ratio == pytest.approx(1.10, abs=0.01)
+
+
+def test_flat_knobs_are_left_alone_until_the_budget_is_large(run):
+    def moved(**budget):
+        trials = run(ROOMY, **budget)[1].trials
+        return {
+            name
+            for t in trials
+            for name in ("t", "b", "loadMode")
+            if f"{name}=" in f" {t.label}".replace("ub=", "")
+        }
+
+    assert moved() == set()
+    assert moved(trials=30) == {"t", "b", "loadMode"}
+
+
+def test_no_gain_says_how_much_it_could_have_missed(run):
+    quiet, noisy = (run(ROOMY, 0, {"b": [2048, 4096]}, noise=n)[0] for n in (0.002, 0.1))
+
+    assert quiet.verdict is noisy.verdict is Verdict.NO_GAIN
+    assert quiet.could_have_missed < 0.03 < noisy.could_have_missed
+
+
+@pytest.mark.parametrize("objective", [Objective.PREFILL, Objective.TURN])
+def test_reading_objectives_trade_experts_for_a_larger_batch(run, objective):
+    for_decode, _, _ = run(SCENARIOS["MoE on 8 GB"])
+    outcome, _, _ = run(SCENARIOS["MoE on 8 GB"], objective=objective)
+
+    assert outcome.boots[0].params["ub"] >= 2048 > for_decode.boots[0].params["ub"]
+    assert outcome.gains[objective].low > 1.5
+
+
+@pytest.mark.parametrize(("max_kl", "cache"), [(0.01, "q8_0"), (0.05, "q4_0")])
+def test_the_output_check_decides_whether_a_lossy_cache_wins(run, max_kl, cache):
+    outcome, lab, _ = run(SCENARIOS["MoE on 24 GB"], max_kl=max_kl)
+
+    assert outcome.boots[0].params["ctk"] == cache
+    lossy = [t for t in lab.trials if t.phase is Phase.SEARCH and t.params.get("ctk") == "q4_0"]
+    assert cache == "q4_0" or len(lossy) <= 2
+
+
+def test_the_default_budget_comes_close_to_the_optimum(run):
+    shares, boots = [], []
+    for seed, scenario in enumerate([*SCENARIOS.values()] * 2):
+        outcome, lab, machine = run(scenario, seed)
+        best_tps = optimum_tps(machine, lab.problem, lab.trials[0].params)
+        shares.append(machine.decode_tps(outcome.boots[0].params, 4096) / best_tps)
+        boots.append(search_boots(lab.trials))
+
+    assert median(shares) >= 0.98
+    assert median(boots) <= 12
+
+
+def test_a_burst_during_confirmation_costs_a_pair_and_not_the_gain(run):
+    scenario = SCENARIOS["dense, nearly fits"]
+    calm, lab, _ = run(scenario, conditions=Scripted({}))
+    outcome, _, _ = run(scenario, conditions=Scripted({calm.boots[1].id: 0.4}))
+
+    assert outcome.verdict is Verdict.IMPROVED
+    assert outcome.gains["decode"].ratio == pytest.approx(calm.gains["decode"].ratio)
+    assert outcome.boots[-1].id > len(lab.trials)

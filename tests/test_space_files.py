@@ -52,6 +52,7 @@ def test_a_file_overrides_the_preset_that_it_extends(load):
         EXAMPLE.encode("utf-16"),
         b"\xfe\xff" + EXAMPLE.encode("utf-16-be"),
         EXAMPLE.replace("\n", "\r\n"),
+        EXAMPLE.replace(" ", "\xa0"),
         "---\n" + EXAMPLE.replace("knobs", "Knobs").replace("q8_0", "Q8_0").replace("on,", "ON,"),
     ],
 )
@@ -121,9 +122,9 @@ def test_a_mistake_is_located_and_explained(load, content, message):
 
 
 @pytest.mark.parametrize("name", preset_names())
-def test_presets_survive_a_round_trip_and_spare_the_output(load, name):
+def test_presets_survive_a_round_trip(load, name):
     preset = values(load_space(name))
 
     assert values(load(dump_space(load_space(name)))) == preset
-    assert set(preset["ctk"] + preset["ctv"]) == {"f16", "q8_0"}
+    assert ("q4_0" in preset["ctk"]) == name.endswith("offload")
     assert "defragThold" not in preset

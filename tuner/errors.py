@@ -20,5 +20,5 @@ class BadInput(TuneError):
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing if none is near."""
     spellings = {candidate.lower(): candidate for candidate in known}
-    nearest = get_close_matches(word.lower(), spellings, n=1, cutoff=0.5)
+    nearest = get_close_matches(word.lower(), spellings, n=1, cutoff=0.6)
     return f"Did you mean {spellings[nearest[0]]}? " if nearest else ""

@@ -40,6 +40,14 @@ class Child:
                 resident += member.memory_info().rss
         return resident // MIB
 
+    def cpu_s(self) -> float:
+        """Of the processes that have been seen so far and are still there."""
+        used = 0.0
+        for member in self._tree:
+            with contextlib.suppress(psutil.Error):
+                used += sum(member.cpu_times()[:2])
+        return used
+
     def ask_to_stop(self, grace_s: float) -> None:
         """One SIGTERM only: a second can leave llama-server hanging in its own handler."""
         self._members()

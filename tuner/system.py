@@ -148,6 +148,15 @@ def user_config_folder() -> Path:
     return Path(os.environ.get(CONFIG_HOME_VARIABLE) or Path.home() / ".config")
 
 
+def unit_folders() -> list[list[Path]]:
+    """Where systemd looks for system units, and for user units, the most binding first."""
+    roots = [
+        Path(root, "systemd") for root in ("/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib")
+    ]
+    user = [user_config_folder() / "systemd", *roots]
+    return [[root / "system" for root in roots], [root / "user" for root in user]]
+
+
 def sync_folder(folder: Path) -> None:
     """Make a new or renamed entry survive a power cut, where the file system can."""
     with contextlib.suppress(OSError):

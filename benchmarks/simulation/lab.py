@@ -4,13 +4,14 @@ import math
 import random
 from pathlib import Path
 
-from tuner.llamacpp.adapt import adapt_space, build_defaults
+from tuner.llamacpp.adapt import adapt_space, build_defaults, drafters
 from tuner.llamacpp.build import Build
 from tuner.llamacpp.flags import Renderer
 from tuner.llamacpp.help import parse_help
 from tuner.llamacpp.memory import Memory
 from tuner.placement.limits import Limits
 from tuner.placement.planner import Planner
+from tuner.placement.solver import Freedom, solve
 from tuner.progress import Listener
 from tuner.records import (
     Candidate,
@@ -18,7 +19,9 @@ from tuner.records import (
     Gpu,
     Job,
     Launch,
+    Objective,
     Phase,
+    Probe,
     Progress,
     Sample,
     Server,
@@ -29,30 +32,59 @@ from tuner.records import (
     Trial,
     VramPeak,
 )
+from tuner.search import USUAL_TRIALS
 from tuner.search.confirm import conclude
 from tuner.search.explore import explore
 from tuner.search.lab import Problem
 from tuner.space.files import load_preset
-from tuner.space.grid import Grid, Setting
+from tuner.space.grid import Grid
+from tuner.space.layers import format_shares
+from tuner.space.setting import Setting
+from tuner.workflows.request import Request
+from tuner.workloads.quality import CHECKED_TOKENS, POSITIONS
 
 HELP = Path(__file__).with_name("help.txt").read_text()
 BUILD = Build(Server(command=["/simulated"], version="0", fingerprint="0"), parse_help(HELP))
 LOAD_S = 9
+CUDA_CONTEXT_MIB = 250
 SETTINGS = Settings(
     parallel=1,
     shared_ctx=False,
-    trials=20,
+    trials=USUAL_TRIALS,
     time_s=None,
     seed=0,
     headroom_mib=256,
     vram_limit_mib=None,
     validate_ctx=True,
     allow_slow_prefill=False,
+    objective=Objective.DECODE,
+    max_ttft_s=None,
+    max_kl=Request.max_kl,
+    baseline=None,
+    baseline_fault=None,
 )
 
 
-def problem_for(model, cards, ctx, space, *, cores=8, flags=(), ram_mib=64 * 1024, **settings):
-    """The planner and grid that tune would build, for a server without llama-fit-params."""
+class MemoryWithFit(Memory):
+    """Stands in for llama.cpp's --fit: the most that fits by buffer sizes, less a margin."""
+
+    def fit(self, params, room_mib, *, stock):
+        gpus = self._job.grid.gpus_of(params)
+        margins = [gpu.device.free_mib - CUDA_CONTEXT_MIB - 1024 * stock for gpu in gpus]
+        freedom = Freedom(thinned=None if self._model.has_experts else 0)
+        if not (
+            layout := solve(self.footprint(params), freedom, list(map(min, margins, room_mib)))
+        ):
+            return None
+        placement = {"ngl": layout.ngl if layout.ngl <= self._model.layers else 999}
+        placement |= {"nCpuMoe": layout.thinned} if layout.thinned else {}
+        return placement | ({"tensorSplit": format_shares(layout.counts)} if gpus[1:] else {})
+
+
+def problem_for(
+    model, cards, ctx, space, *, cores=8, flags=(), ram_mib=64 * 1024, draft=None, **settings
+):
+    """The planner and grid that tune would build, with estimates from the header alone."""
     settings = SETTINGS.model_copy(update=settings)
     gpus = [
         Gpu(
@@ -73,10 +105,21 @@ def problem_for(model, cards, ctx, space, *, cores=8, flags=(), ram_mib=64 * 102
         ctx=ctx,
         prompt_tokens=min(4096, ctx // 2),
         gen_tokens=128,
+        draft_path=draft and str(draft),
     )
     defaults = build_defaults(BUILD.options, cores)
     total_ctx = settings.total_ctx(ctx)
-    setting = Setting(total_ctx, model.layers, model.has_experts, gpus, cores, 2 * cores, defaults)
+    setting = Setting(
+        total_ctx,
+        model.layers,
+        model.has_experts,
+        gpus,
+        cores,
+        2 * cores,
+        defaults,
+        drafters(BUILD.options, has_draft=bool(draft), has_mtp=False),
+        settings.baseline,
+    )
     space = adapt_space(space, BUILD.options, flags, Listener())
     grid = Grid(space, setting)
     launch = Launch(flags=list(flags), serving_flags=[], env={}, unset_env=[])
@@ -87,30 +130,54 @@ def problem_for(model, cards, ctx, space, *, cores=8, flags=(), ram_mib=64 * 102
         vram_limit_mib=settings.vram_limit_mib,
         available_ram_mib=lambda: ram_mib,
     )
-    memory = Memory(model, Renderer(BUILD, job, settings, launch, space, grid))
+    memory = MemoryWithFit(model, Renderer(BUILD, job, settings, launch, space, grid))
     return Problem(job, settings, grid, Planner(grid, memory, limits)), limits
 
 
-def simulate(model, machine, *, seed=0, noise=0.01, space=None, **settings):
-    """A whole run. Returns its outcome, or None, and the lab that holds its trials."""
+def lab_for(model, machine, *, seed=0, noise=0.01, space=None, conditions=None, **settings):
+    """Without a space, the preset that tune would choose."""
 
     def build(space):
         return problem_for(
             model, machine.cards, machine.ctx, space, cores=machine.cores, seed=seed, **settings
         )
 
-    problem, limits = build(space or load_preset("multi-gpu"))
-    if space is None and problem.planner.place(problem.grid.stock).estimate.offloaded:
+    problem, limits = build(space or load_preset("multi-gpu" if machine.cards else "cpu"))
+    if not space and machine.cards and problem.planner.place(problem.grid.stock).estimate.offloaded:
         problem, limits = build(
             load_preset("moe-offload" if model.has_experts else "dense-offload")
         )
-    lab = SimulatedLab(problem, limits, machine, random.Random(seed), noise)
-    explore(problem, lab)
-    return conclude(problem, lab), lab
+    return SimulatedLab(problem, limits, machine, conditions or Conditions(seed, noise))
+
+
+def simulate(model, machine, **options):
+    """A whole run. Returns its outcome, or None, and the lab that holds its trials."""
+    lab = lab_for(model, machine, **options)
+    explore(lab.problem, lab)
+    return conclude(lab.problem, lab), lab
+
+
+class Conditions:
+    """What a boot is subject to: its own luck, a slow drift, and now and then a neighbour."""
+
+    def __init__(self, seed, noise):
+        self._random = random.Random(f"conditions {seed}")
+        self._noise = noise
+        self._drift = 0.0
+
+    def next_boot(self):
+        """Factors on decode and prefill speed, and the cores that others are seen to use."""
+        gauss = self._random.gauss
+        self._drift += gauss(0, self._noise / 3)
+        luck = self._drift + gauss(0, self._noise)
+        neighbour = self._random.random() < 0.03
+        luck += math.log(self._random.uniform(0.5, 0.9)) if neighbour else 0
+        seen = neighbour and self._random.random() < 0.5  # One on the GPU leaves no trace.
+        return math.exp(luck), math.exp(luck + gauss(0, self._noise)), 16.0 * seen
 
 
 class SimulatedLab:
-    def __init__(self, problem, limits, machine, luck, noise):
+    def __init__(self, problem, limits, machine, conditions):
         self.problem = problem
         self.trials = []
         self.listener = Listener()
@@ -118,17 +185,18 @@ class SimulatedLab:
         self.clock_s = 0.0
         self._limits = limits
         self._machine = machine
-        self._luck = luck
-        self._noise = noise
+        self._conditions = conditions
 
     def seconds_left(self):
         return self.budget_s - self.clock_s
 
-    def run(self, candidate, phase, label, watch=None):
-        started_s = self.clock_s
+    def run(self, candidate, phase, label, orders):
+        started_s, found = self.clock_s, {}
+        ending = self._boot(candidate.params, phase, orders, found) or self._breach(found)
         trial = Trial(
             **{name: getattr(candidate, name) for name in Candidate.model_fields},
-            **self._boot(candidate.params, phase, watch),
+            **found,
+            **(ending or {"status": Status.OK}),
             id=len(self.trials) + 1,
             model=self.problem.job.model,
             phase=phase,
@@ -141,33 +209,46 @@ class SimulatedLab:
         self.trials.append(trial)
         return trial
 
-    def _boot(self, params, phase, watch):
+    def _boot(self, params, phase, orders, found):
+        """Fills in `found`, and returns how the trial ended if that was early."""
         job = self.problem.job
+        *luck, found["other_cpu_cores"] = self._conditions.next_boot()
         self.clock_s += LOAD_S
-        if failure := self._overflow(params, 0):
-            return failure
-        luck = math.exp(self._luck.gauss(0, self._noise))
-        fields = {"boot_s": LOAD_S, "samples": [], "status": Status.OK}
-        depths = [job.prompt_tokens] + [job.ctx] * (phase is Phase.VALIDATE)
-        for depth in depths:
-            if failure := self._overflow(params, depth):
-                return fields | failure
-            fields["vram"] = self._peaks(params, depth)
-            sample = self._sample(params, depth, luck)
-            if stopped := self._watched(sample, watch):
-                return fields | stopped
-            fields |= {"full_context": sample} if fields["samples"] else {"samples": [sample]}
-        for index, peak in enumerate(fields["vram"]):
-            if cause := self._limits.breach(index, peak):
-                shortage = Shortage(place="gpu", gpu=index)
-                fields |= {"status": Status.OVER_LIMIT, "cause": cause, "shortage": shortage}
-        return fields
+        ending = self._reach(params, 0, Stage.LOAD, found)
+        if not ending:
+            found["boot_s"] = LOAD_S
+        if orders.timed and not ending:
+            sample = self._sample(params, job.prompt_tokens, job.gen_tokens, luck)
+            ending = self._reach(params, job.prompt_tokens, Stage.PREFILL, found)
+            ending = ending or self._watched(sample, orders.watch)
+            found["samples"] = [] if ending else [sample]
+        if orders.probe_tokens and not ending:
+            ending = self._reach(params, orders.probe_tokens, Stage.CHECK, found)
+            ending = ending or self._check(params, phase, orders, luck, found)
+        if (
+            orders.fill
+            and not ending
+            and not (ending := self._reach(params, job.ctx, Stage.FILL, found))
+        ):
+            found["full_context"] = self._sample(params, job.ctx, CHECKED_TOKENS, luck)
+            self.clock_s += found["full_context"].wall_s
+        return ending
 
-    def _sample(self, params, depth, luck):
-        tokens = self.problem.job.gen_tokens
-        prefill_luck = luck * math.exp(self._luck.gauss(0, self._noise))
-        prompt_s = depth / self._machine.prefill_tps(params) / prefill_luck
-        decode_s = (tokens - 1) / self._machine.decode_tps(params, depth) / luck
+    def _check(self, params, phase, orders, luck, found):
+        decoded = POSITIONS + CHECKED_TOKENS * (phase is not Phase.REFERENCE)
+        self.clock_s += self._sample(params, orders.probe_tokens, decoded, luck).wall_s
+        if phase is Phase.REFERENCE:
+            found["probe"] = Probe(tokens=orders.probe_tokens, distributions=[])
+            return None
+        found["kl"] = self._machine.kl(params)
+        if orders.max_kl is not None and found["kl"] > orders.max_kl:
+            cache = {name: params.get(name, "f16") for name in ("ctk", "ctv")}
+            return {"status": Status.BAD_OUTPUT, "refused": cache}
+        return None
+
+    def _sample(self, params, depth, tokens, luck):
+        prompt_s = depth / self._machine.prefill_tps(params) / luck[1]
+        decode_s = (tokens - 1) / self._machine.decode_tps(params, depth) / luck[0]
         return Sample(
             prompt_tokens=depth,
             prompt_ms=1000 * prompt_s,
@@ -178,40 +259,46 @@ class SimulatedLab:
         )
 
     def _watched(self, sample, watch):
-        """Let the sample's time pass, showing its progress as the real runner does."""
+        """Let the sample's time pass, showing its progress a few times in each stage."""
         stages = {
             Stage.WARM_UP: 32 / sample.decode_tps,
             Stage.PREFILL: sample.ttft_s,
-            Stage.DECODE: max(3, sample.wall_s - sample.ttft_s),
+            Stage.DECODE: max(4, sample.wall_s - sample.ttft_s),
         }
         for stage, duration_s in stages.items():
-            started_s = self.clock_s
-            for tick in range(1, int(duration_s * 2) + 1 if watch else 0):
-                self.clock_s = started_s + tick / 2
-                decoded = int(tick / 2 * sample.decode_tps)
+            started_s, elapsed_s = self.clock_s, 1.2
+            while watch and elapsed_s < duration_s:
+                self.clock_s = started_s + elapsed_s
+                decoded = int(elapsed_s * sample.decode_tps)
                 tokens = sample.prompt_tokens if stage is Stage.PREFILL else decoded
-                progress = Progress(stage=stage, tokens=tokens, elapsed_s=tick / 2)
+                progress = Progress(stage=stage, tokens=tokens, elapsed_s=elapsed_s)
                 if cause := watch(progress):
                     return {"status": Status.PRUNED, "cause": cause, "stopped_at": progress}
+                elapsed_s *= 1.5
             self.clock_s = started_s + duration_s
         return None
 
-    def _overflow(self, params, depth):
-        for peak in self._peaks(params, depth):
-            if peak.free < 0:
-                return {"status": Status.OOM, "shortage": Shortage(place="gpu", gpu=peak.gpu)}
+    def _reach(self, params, depth, stage, found):
+        used = {card: round(mib) for card, mib in self._machine.vram_mib(params, depth).items()}
+        peaks = []
+        for gpu, card in enumerate(self._machine.cards):
+            own, total = used.get(gpu, 0), card.total_mib
+            if own > total:
+                shortage = Shortage(place="gpu", gpu=gpu)
+                return {
+                    "status": Status.OOM,
+                    "shortage": shortage,
+                    "stopped_at": Progress(stage=stage),
+                }
+            peaks.append(
+                VramPeak(gpu=gpu, used=own, own=own, total=total, free=total - own, source="driver")
+            )
+        found["vram"] = peaks
         return None
 
-    def _peaks(self, params, depth):
-        used = {card: round(mib) for card, mib in self._machine.vram_mib(params, depth).items()}
-        return [
-            VramPeak(
-                gpu=number,
-                used=used.get(number, 0),
-                own=used.get(number, 0),
-                total=card.total_mib,
-                free=card.total_mib - used.get(number, 0),
-                source="driver",
-            )
-            for number, card in enumerate(self._machine.cards)
-        ]
+    def _breach(self, found):
+        for index, peak in enumerate(found["vram"]):
+            if cause := self._limits.breach(index, peak):
+                shortage = Shortage(place="gpu", gpu=index)
+                return {"status": Status.OVER_LIMIT, "cause": cause, "shortage": shortage}
+        return None

@@ -8,6 +8,7 @@ with depth. It uses the standard library alone, so that a fake server can load i
 from dataclasses import dataclass
 
 KV_SHARE_OF_F16 = {"f16": 1, "q8_0": 8.5 / 16, "q4_0": 4.5 / 16}
+KL = {"f16": 0.0, "q8_0": 0.0026, "q4_0": 0.046}
 CPU = None
 
 
@@ -46,6 +47,13 @@ class Machine:
     """For quantized KV: in f16 copies of one layer's cache."""
     overhead_ms: float = 4
     row_slowdown: float = 4.8
+    saturation: float = 0.7
+    """The share of the cores that saturates memory. Threads beyond it get in each other's way."""
+    ngram_gain: float = 0.98
+
+    def kl(self, params):
+        """As measured on a real model: q8_0 is harmless, and q4_0 is not."""
+        return max(KL[params.get(name, "f16")] for name in ("ctk", "ctv"))
 
     def owners(self, params):
         """The card that holds each layer."""
@@ -68,15 +76,16 @@ class Machine:
     def buffers_mib(self, params):
         """By card: weights, KV cache and compute buffer, as the server would log them."""
         weights, ubatch, owners = self.weights, int(params.get("ub", 512)), self.owners(params)
+        ctx = int(params.get("ctx", self.ctx))
         buffers = {card: [0.0, 0.0, 0.0] for card in self.order(params)}
         for layer, card in enumerate(owners):
             if card is not CPU:
                 movable = weights.movable_mib[layer] if layer >= _thinned(params) else 0
                 buffers[card][0] += (weights.fixed_mib[layer] + movable) * self.padding
-                buffers[card][1] += weights.kv_mib_per_token[layer] * self.ctx * _kv_share(params)
+                buffers[card][1] += weights.kv_mib_per_token[layer] * ctx * _kv_share(params)
         per_cell = 2 if params.get("flashAttn") != "off" else 4 * 24
         for position, card in enumerate(buffers):
-            per_token = 0.2 + per_cell * self.ctx / 2**20
+            per_token = 0.2 + per_cell * ctx / 2**20
             if card == owners[-1]:
                 per_token = max(per_token, weights.logits_mib_per_token)
             if position == 0 and len(buffers) > 1 and CPU not in owners and not _thinned(params):
@@ -96,8 +105,8 @@ class Machine:
 
     def decode_tps(self, params, depth):
         weights, threads = self.weights, int(params.get("t", self.cores))
-        # Memory saturates before the cores do, and threads beyond the cores get in the way.
-        cpu = self.cpu_mib_per_ms * min(1, threads / (0.7 * self.cores))
+        useful = self.saturation * self.cores
+        cpu = self.cpu_mib_per_ms * min(threads / useful, (useful / threads) ** 0.15)
         cpu *= 0.8 if threads > self.cores else 1
         attention = (0.35 + 0.75 * _kv_share(params)) * (1 + (params.get("flashAttn") == "off"))
         total_ms = self.overhead_ms + 0.15 * len(self.order(params))
@@ -108,7 +117,8 @@ class Machine:
             active = weights.movable_mib[layer] * weights.active_share
             total_ms += active / (cpu if layer < _thinned(params) else speed)
         slowdown = {"row": self.row_slowdown, "tensor": 1.3}.get(params.get("splitMode"), 1)
-        return 1000 / total_ms / slowdown
+        drafting = self.ngram_gain if params.get("specType") == "ngram-mod" else 1
+        return 1000 / total_ms / slowdown * drafting
 
     def prefill_tps(self, params):
         """Each batch pays a fixed cost, and copies what is on the CPU over PCIe."""

@@ -33,6 +33,8 @@ class Scenario:
             pool_mib_per_token=draw(0.05, 0.5),
             pipeline_mib_per_token=draw(0.2, 2),
             depth_scratch=draw(0, 3),
+            saturation=draw(0.3, 1),
+            ngram_gain=draw(0.9, 1.1),
         )
 
 
@@ -42,6 +44,7 @@ SCENARIOS = {
     "MoE on 8 GB": Scenario(shapes.MOE_30B, (RTX_4070_LAPTOP,), 32 * 1024),
     "MoE on 24 GB": Scenario(shapes.MOE_30B, (RTX_4090,), 192 * 1024),
     "dense, nearly fits": Scenario(shapes.DENSE_32B, (RTX_4090,), 32 * 1024),
+    "64-core CPU": Scenario(shapes.MOE_30B, (), 16 * 1024, cores=64),
 }
 
 

@@ -25,7 +25,7 @@ FULL_SIZE = {
 
 def prepared_for(model, build="9222", **options):
     request = Request(models=[model], server=str(conda_server(build)), **options)
-    site, _, _ = inspect(request, Listener())
+    site, _ = inspect(request, Listener())
     return prepare(site, site.manifest.jobs[0], {}, Listener())
 
 

@@ -4,16 +4,20 @@ It is run as a program from a rig's folder, whose rig.json says how to behave.
 """
 
 import json
+import math
 import os
 import pickle
+import random
 import signal
 import sys
 import time
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 KNOBS = {"-t": "t", "-ub": "ub", "-ctk": "ctk", "-ctv": "ctv", "-fa": "flashAttn", "-ngl": "ngl"}
 KNOBS |= {"-sm": "splitMode", "-ts": "tensorSplit", "--n-cpu-moe": "nCpuMoe", "--poll": "poll"}
-KNOBS |= {"--n-cpu-ffn": "nCpuFfn"}
+KNOBS |= {"--n-cpu-ffn": "nCpuFfn", "--spec-type": "specType", "-c": "ctx"}
+VOCABULARY = 200
 
 
 def log(text):
@@ -97,7 +101,7 @@ class Server:
     def completion(self, request):
         """The events of one streamed answer."""
         depth, tokens = len(request["prompt"]), request["n_predict"]
-        is_timed = depth > 64
+        is_timed = depth == 512
         card = self.allocate(depth)
         if card is not None or (is_timed and self.has("oom_mid_prompt")):
             index = self.names[self.cards[0] if card is None else card][4:]
@@ -107,16 +111,18 @@ class Server:
             os.kill(os.getpid(), signal.SIGKILL)
         prompt_tokens = 1 if request["cache_prompt"] else depth
         prompt_s = prompt_tokens / self.machine.prefill_tps(self.params)
-        prompt_s *= 1000 if is_timed and self.has("slow_prefill") else 1
+        prompt_s *= 10**4 if is_timed and self.has("slow_prefill") else 1
         # A full context takes minutes to read, and nothing checks a timer that claims too little.
         prompt_s = min(prompt_s, 0.2) if depth > 8192 else prompt_s / self.rig["speed_up"]
         token_s = 1 / self.machine.decode_tps(self.params, depth) / self.rig["speed_up"]
+        token_s = token_s if depth <= 512 else min(token_s, 0.001)  # Only the timed depth matters.
         tokens -= is_timed and self.has("stops_early")
         time.sleep(prompt_s)
         started = time.monotonic()
-        for count in range(1, tokens + 1):
+        for count, token in enumerate(self.text(request, tokens), start=1):
             time.sleep(max(0, started + (count - 1) * token_s - time.monotonic()))
-            yield {"content": "a", "stop": False, "tokens_predicted": count}
+            event = {"tokens": [token], "stop": False, "tokens_predicted": count}
+            yield event | ({"completion_probabilities": self.odds()} if request["n_probs"] else {})
             if is_timed and self.has("hangs_mid_decode"):
                 time.sleep(600)
         timings = {
@@ -125,8 +131,24 @@ class Server:
             "predicted_n": tokens,
             "predicted_ms": 1000 * token_s * (tokens - 1) / (10 if self.has("lies") else 1),
             "predicted_per_second": 123456,
+            "draft_n": tokens * ("-md" in self.flags and not self.has("never_drafts")),
         }
         yield {"content": "", "stop": True, "tokens_predicted": tokens, "timings": timings}
+
+    def text(self, request, count):
+        choose = random.Random(request["seed"]).choices
+        sound = choose(range(VOCABULARY), k=count)
+        if self.has("loops"):
+            return (sound[:10] * count)[:count]
+        if self.has("garbage_late") or (self.has("garbage_deep") and len(request["prompt"]) > 3000):
+            return sound[:150] + choose(range(10**4, 10**5), k=max(0, count - 150))
+        return sound
+
+    def odds(self):
+        """Two tokens, as far from even as gives the machine's KL divergence."""
+        tilt = math.sqrt(1 - math.exp(-2 * self.machine.kl(self.params))) / 2
+        tops = [{"id": i, "logprob": math.log(p)} for i, p in enumerate([0.5 + tilt, 0.5 - tilt])]
+        return [{"top_logprobs": tops}]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -140,7 +162,10 @@ class Handler(BaseHTTPRequestHandler):
         fake = self.server.fake
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/tokenize":
-            self.answer(200, {"tokens": [len(word) for word in request["content"].split()]})
+            words = request["content"].encode().split()
+            self.answer(200, {"tokens": [zlib.crc32(word) % VOCABULARY for word in words]})
+        elif self.path == "/apply-template":
+            self.answer(200, {"prompt": " ".join(turn["content"] for turn in request["messages"])})
         elif fake.has("fails_requests"):
             self.answer(500, {"error": {"code": 500, "message": "Compute error."}})
         else:

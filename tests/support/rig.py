@@ -35,7 +35,7 @@ class Rig:
             }
             for index, card in enumerate(scenario.cards)
         ]
-        self._settings = {"cards": self.cards, "help": HELP, "speed_up": 20}
+        self._settings = {"cards": self.cards, "help": HELP, "speed_up": 100}
         self.configure(faults=faults or {}, **settings)
         self.server = self.folder / "llama-server"
         self.server.write_text(

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn, TypeVar
@@ -44,15 +45,18 @@ def parse(words: Sequence[str]) -> tuple[str, argparse.Namespace]:
     """The command's name, and its arguments."""
     own, fixed_flags = split_at_dashes(words)
     command = own.pop(0) if own and own[0] in _SUBCOMMANDS else "tune"
+    if "--baseline" in own[:-1]:  # Its value is flags, which argparse would take for our own.
+        at = own.index("--baseline")
+        own[at : at + 2] = [f"--baseline={own[at + 1]}"]
     parser = _SUBCOMMANDS.get(command, _tune_parser)()
     arguments, unknown = parser.parse_known_args(own)
     if unknown:
         raise _unknown(unknown[0].partition("=")[0], parser)
-    if command == "tune" and not arguments.models:
+    if command == "tune" and not (arguments.models or arguments.baseline):
         raise BadInput("No model was given.", "Run tune --model X.gguf, or try tune demo.")
     if command == "resume" and fixed_flags:
         raise BadInput("A resumed run keeps its flags.", "Remove those after --.")
-    arguments.fixed_flags = fixed_flags
+    arguments.fixed_flags, arguments.started = fixed_flags, time.monotonic()
     return command, arguments
 
 
@@ -123,16 +127,28 @@ def _add_tuning_options(parser: _Parser) -> None:
     add("--prompt-tokens", metavar="N", type=_count(1),
         help="length of the timed prompt (default: half the context, up to 4096)")
     add("--gen-tokens", metavar="N", type=_count(2), help="tokens to generate (default: 128)")
+    add("--prompts", metavar="FILE", type=Path, help="your own text or JSON Lines to time")
+
+    add = parser.add_argument_group("goal").add_argument
+    add("--objective", type=str.lower, choices=["decode", "prefill", "turn", "throughput"],
+        help="what to make fastest (default: decode)")
+    add("--baseline", metavar="FLAGS|UNIT",
+        help="flags, a whole command or a systemd unit to beat (default: the build's defaults)")
+    add("--max-ttft", dest="max_ttft_s", metavar="S", type=_checked(_seconds),
+        help="the most seconds to the first token")
+    add("--max-kl", metavar="X", type=_checked(_positive),
+        help=f"how far the output may drift from f16 (default: {Request.max_kl})")
+    add("--allow-slow-prefill", action="store_true",
+        help="let a configuration win even if it more than halves the prefill speed")
 
     add = parser.add_argument_group("search").add_argument
+    add("--draft", metavar="PATH", type=Path, help="a draft model to try speculative decoding with")
     add("--space", metavar="NAME|FILE", help="a preset or a YAML file (default: chosen for you)")
     add("--trials", metavar="N", type=_count(0),
-        help=f"the most boots to spend searching (default: {Request.trials})")
+        help=f"the most boots to spend searching; over {Request.trials}, the default, it explores")
     add("--time", dest="time_s", metavar="20m", type=_checked(parse_duration_s),
         help="the most time to spend, confirmation included")
     add("--seed", metavar="N", type=_count(0), help="make the sampler's choices repeatable")
-    add("--allow-slow-prefill", action="store_true",
-        help="let a configuration win even if it more than halves the prefill speed")
     add("--no-validate", dest="validate_ctx", action="store_false",
         help="skip the proof that FINAL survives a full context")
 
@@ -171,6 +187,16 @@ def _count(least: int, most: int = 2**32 - 1) -> Callable[[str], int]:
     return _checked(within_bounds)
 
 
+def _positive(text: str) -> float:
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)?", text.strip().lower()) or not float(text):
+        raise ValueError(f"{text!r} is not a number above 0, such as 0.5")
+    return float(text)
+
+
+def _seconds(text: str) -> float:
+    return parse_duration_s(text) if text[-1:].isalpha() else _positive(text)
+
+
 def _limits(text: str) -> list[int]:
     limits = [parse_mib(part) for part in text.split(",")]
     if not all(limits):
@@ -179,6 +205,10 @@ def _limits(text: str) -> list[int]:
 
 
 def _unknown(word: str, parser: _Parser) -> BadInput:
+    if word.startswith("-") and parser.prog == "tune resume":
+        return BadInput(
+            f"tune resume has no option {word}.", "A run keeps the options it began with."
+        )
     if word.startswith("-"):
         options = re.findall(r"--[a-z][\w-]+", parser.format_help())
         hint = did_you_mean(word, options) + "llama-server's own flags go after --."

@@ -124,7 +124,7 @@ class LiveDisplay(PlainDisplay):
 
     def _line(self, text: str, style: str = "") -> None:
         with contextlib.suppress(OSError):
-            self._console.print(Text(printable(text), style))
+            self._console.print(Text(printable(text), style), soft_wrap=True)
 
 
 @contextlib.contextmanager
@@ -158,14 +158,22 @@ def _stop(live: Live) -> None:
 
 
 def _title(boot: Boot) -> str:
-    phase = "" if boot.phase in (Phase.BASELINE, Phase.SEARCH) else f"{boot.phase} "
+    phase = (
+        "" if boot.phase in (Phase.BASELINE, Phase.SEARCH, Phase.REFERENCE) else f"{boot.phase} "
+    )
     return f"Trial {boot.id}, {phase}{boot.label}"
 
 
 def _outcome(trial: Trial) -> str:
     if trial.status is not Status.OK:
         return f"{trial.status}, {trial.cause}"
-    return f"{trial.decode_tps:.1f} tok/s, prefill {trial.prefill_tps:.0f}"
+    parts = (
+        [f"{trial.decode_tps:.1f} tok/s, prefill {trial.prefill_tps:.0f}"] if trial.samples else []
+    )
+    parts += [f"all streams {trial.throughput_tps:.1f}"] if trial.throughput_tps else []
+    parts += [f"KL {trial.kl:.4f}"] if trial.kl is not None else []
+    parts += [f"{trial.full_context.decode_tps:.1f} tok/s when full"] if trial.full_context else []
+    return ", ".join(parts) or "done"
 
 
 def _bar(done: int, total: int) -> ProgressBar:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from threading import Event, Thread
 from types import TracebackType
 
+import psutil
+
 from tuner import system
 from tuner.gpu.card import Card, Reading
 from tuner.process import Child
@@ -76,6 +78,9 @@ class Sampler:
         self._child = child
         self._stop = Event()
         self._thread = Thread(target=self._run, daemon=True)
+        self._started = time.monotonic()
+        self._others_before_s = _others_cpu_s()
+        self.other_cpu_cores: float | None = None
         self.ram_mib = 0
         self.available_ram_mib = system.available_ram_mib()
 
@@ -88,6 +93,9 @@ class Sampler:
     ) -> None:
         self._stop.set()
         self._thread.join()
+        if server_s := self._child.cpu_s():
+            others_s = _others_cpu_s() - self._others_before_s - server_s
+            self.other_cpu_cores = round(max(0, others_s) / (time.monotonic() - self._started), 2)
 
     def _run(self) -> None:
         count, pids = 0, [self._child.pid]
@@ -102,6 +110,13 @@ class Sampler:
             if last:
                 return
             count += 1
+
+
+def _others_cpu_s() -> float:
+    """CPU time that went to anything but tune, a hypervisor's other guests included."""
+    times = psutil.cpu_times()
+    busy = sum(getattr(times, part, 0) for part in ("user", "nice", "system", "steal"))
+    return float(busy) - time.process_time()
 
 
 def wait_for_release(meters: Sequence[Meter], timeout_s: float) -> list[int]:

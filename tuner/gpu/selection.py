@@ -22,7 +22,13 @@ def find_cards() -> list[Card]:
 
 
 def select_gpus(
-    wanted: str, view: ServerView, env: Mapping[str, str], cards: Sequence[Card], listener: Listener
+    wanted: str,
+    view: ServerView,
+    env: Mapping[str, str],
+    cards: Sequence[Card],
+    listener: Listener,
+    *,
+    server_order: bool = False,
 ) -> tuple[list[Gpu], dict[str, str]]:
     """The chosen GPUs in order, and `env` as changed to reach them."""
     words = [word for word in re.split(r"[\s,;]+", wanted) if word]
@@ -31,6 +37,8 @@ def select_gpus(
         return [], dict(env)
     if keyword == "all":
         chosen = _default(view, env, cards)
+        if not server_order and all(match.card for match in chosen):
+            chosen.sort(key=lambda match: cards.index(match.card))
         if not chosen:
             listener.warn(f"{_why_none(cards, env)}, so tuning runs on the CPU.")
     else:
@@ -59,8 +67,6 @@ def _default(view: ServerView, env: Mapping[str, str], cards: Sequence[Card]) ->
         twice = match.card and any(other.card == match.card for other in chosen)
         if (not used or match.device.name in used) and not twice:
             chosen.append(match)
-    if all(match.card for match in chosen):
-        chosen.sort(key=lambda match: cards.index(match.card))
     return chosen
 
 

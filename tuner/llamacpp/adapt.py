@@ -1,5 +1,6 @@
 """Fitting a search space to what one build offers."""
 
+import re
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -10,9 +11,11 @@ from tuner.llamacpp.flags import OLD_LOAD_FLAGS, option_for
 from tuner.llamacpp.help import Option, Options
 from tuner.progress import Listener
 from tuner.records import Params, Value
-from tuner.space.knobs import AUTO, BUILTINS, Knob, Space, parse_switch
+from tuner.space.grid import PLACEMENT_KNOBS
+from tuner.space.knobs import AUTO, BUILTINS, DRAFT_MODEL, NGRAM, OWN_MTP, Knob, Space, parse_switch
 
-_RESERVED_VARIABLES = ("HOST", "PORT", "API_PREFIX", "HF_", "MODEL", "SSL_", "LOG_")
+_DEVICE_MASK = re.compile(r"\w+_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|ONEAPI_DEVICE_SELECTOR")
+_RESERVED = {*reserved.SECRETS, *reserved.SERVING, *reserved.OWNED}
 
 
 def adapt_space(
@@ -26,7 +29,7 @@ def adapt_space(
         elif knob.flag:
             values = _flag_values(knob, options.get(knob.flag), options, fixed_flags, listener)
         else:
-            values = _variable_values(knob)
+            values = _variable_values(knob, options)
         if values:
             adapted[name] = replace(knob, values=tuple(dict.fromkeys(values)))
     return adapted
@@ -36,7 +39,7 @@ def build_defaults(options: Options, cores: int) -> Params:
     """What the build does with each knob that is not stated."""
     defaults: Params = {"t": cores, "b": 2048, "ub": 512, "loadMode": AUTO, "splitMode": "layer"}
     defaults |= {"ctk": "f16", "ctv": "f16"}
-    for name in ("b", "ub"):
+    for name in ("b", "ub", "draftMax"):
         if (option := option_for(name, options)) and (option.default or "").isdigit():
             defaults[name] = int(option.default or "")
     if attention := option_for("flashAttn", options):
@@ -51,6 +54,8 @@ def _builtin_values(knob: Knob, options: Options, listener: Listener) -> list[Va
         offered = [mode for mode, flags in OLD_LOAD_FLAGS.items() if set(flags) <= options.keys()]
         values = [AUTO if value == "mmap" else value for value in knob.values]
         return _offered(replace(knob, values=tuple(values)), offered, listener)
+    if knob.name == "specType":
+        return _spec_values(knob, options, listener)
     if knob.name == "devices":
         return list(knob.values)
     if not option:
@@ -65,6 +70,27 @@ def _builtin_values(knob: Knob, options: Options, listener: Listener) -> list[Va
     if known := BUILTINS[knob.name].choices:
         return _offered(knob, option.choices or known, listener)
     return list(knob.values)
+
+
+def drafters(options: Options, *, has_draft: bool, has_mtp: bool) -> list[str]:
+    """The likeliest gain first."""
+    possible = {OWN_MTP: has_mtp, DRAFT_MODEL: has_draft, NGRAM: True}
+    return [kind for kind in possible if possible[kind] and kind in _spec_types(options)]
+
+
+def _spec_types(options: Options) -> list[str]:
+    """Older builds draft with any model that they are given, and have no name for that."""
+    listed = options["--spec-type"].choices if "--spec-type" in options else []
+    return list(dict.fromkeys(["none", *listed, *[DRAFT_MODEL] * ("--model-draft" in options)]))
+
+
+def _spec_values(knob: Knob, options: Options, listener: Listener) -> list[Value | None]:
+    """A value can be several types, separated by commas."""
+    types = {value: str(value).split(",") for value in knob.values if value not in (None, AUTO)}
+    named = replace(knob, values=tuple(dict.fromkeys(t for each in types.values() for t in each)))
+    offered = set(_offered(named, _spec_types(options), listener))
+    kept = [value for value in knob.values if offered.issuperset(types.get(value or "", ()))]
+    return [None if value == "none" else value for value in kept]
 
 
 def _offered(knob: Knob, offered: Collection[str], listener: Listener) -> list[Value | None]:
@@ -88,7 +114,7 @@ def _flag_values(
     listener: Listener,
 ) -> list[Value | None]:
     spellings = set(option.flags if option else [str(knob.flag)])
-    if taken := spellings & {*reserved.SECRETS, *reserved.SERVING, *reserved.OWNED}:
+    if taken := spellings & _RESERVED:
         remedy = reserved.OWNED.get(taken.pop(), "Remove it: it has no bearing on speed.")
         raise BadInput(f"{knob.origin}: {knob.flag} cannot be a knob.", remedy)
     if not option:
@@ -109,13 +135,14 @@ def _flag_values(
         ) from error
 
 
-def _variable_values(knob: Knob) -> list[Value | None]:
+def _variable_values(knob: Knob, options: Options) -> list[Value | None]:
     name = str(knob.env)
-    if SECRET_NAME.search(name) or name.startswith(
-        tuple(f"LLAMA_ARG_{start}" for start in _RESERVED_VARIABLES)
-    ):
-        raise BadInput(
-            f"{knob.origin}: {name} cannot be a knob.",
-            "Remove it: keys, addresses, logging and the model are not tuned.",
-        )
-    return list(knob.values)
+    flags = {flag for flag, option in options.items() if option.variable == name}
+    placement = [each for each in PLACEMENT_KNOBS if flags.intersection(BUILTINS[each].flags)]
+    if _DEVICE_MASK.fullmatch(name) or placement:
+        remedy = f"Use the knob {placement[0] if placement else 'devices'}."
+    elif SECRET_NAME.search(name) or flags & _RESERVED:
+        remedy = "Remove it: tune sets the model, context, address, keys and logging itself."
+    else:
+        return list(knob.values)
+    raise BadInput(f"{knob.origin}: {name} cannot be a knob.", remedy)

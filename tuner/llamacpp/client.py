@@ -10,9 +10,11 @@ from typing import Any
 import httpx
 
 from tuner.records import Status
-from tuner.workloads.endpoint import Generation, Timings, TrialAborted
+from tuner.workloads.endpoint import Ask, Generation, Timings, TrialAborted
 
 LOOPBACK = "127.0.0.1"
+_TEMPERATURE = 0.8
+_IMPOSSIBLE = -99.0
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError)
 
 
@@ -52,23 +54,31 @@ class Client:
         props = self._json("GET", "/props")
         return props.get("model_path"), props.get("default_generation_settings", {}).get("n_ctx")
 
-    def tokenize(self, text: str) -> list[int]:
-        answer = self._json("POST", "/tokenize", {"content": text, "add_special": True})
+    def tokenize(self, text: str, *, add_special: bool) -> list[int]:
+        answer = self._json("POST", "/tokenize", {"content": text, "add_special": add_special})
         return list(answer.get("tokens", []))
 
-    def generate(
-        self, prompt: Sequence[int], tokens: int, *, reuse_cache: bool, slot: int
-    ) -> Generation:
+    def apply_template(self, messages: Sequence[dict[str, str]]) -> str:
+        try:
+            return str(self._json("POST", "/apply-template", {"messages": messages})["prompt"])
+        except (TrialAborted, KeyError):  # A template can refuse a role, or an order of roles.
+            turns = "".join(f"{turn['role']}: {turn['content']}\n\n" for turn in messages)
+            return f"{turns}assistant:"
+
+    def generate(self, ask: Ask) -> Generation:
         body = {
-            "prompt": list(prompt),
-            "n_predict": tokens,
+            "prompt": list(ask.prompt),
+            "n_predict": ask.tokens,
             "ignore_eos": True,
-            "temperature": 0,
-            "cache_prompt": reuse_cache,
-            "id_slot": slot,
+            # Greedy text soon loops, and a loop is drafted perfectly.
+            "temperature": 0 if ask.top_tokens else _TEMPERATURE,
+            "seed": ask.seed,
+            "n_probs": ask.top_tokens,
+            "cache_prompt": ask.reuse_cache,
+            "id_slot": ask.slot,
             "stream": True,
         }
-        generation = Generation()
+        generation = Generation(ask)
         # The caller keeps the deadlines. Killing the server ends this thread.
         Thread(target=self._stream, args=(body, generation), daemon=True).start()
         return generation
@@ -114,13 +124,23 @@ def _take(line: str, generation: Generation) -> None:
     generation.tokens = int(event.get("tokens_predicted", generation.tokens + 1))
     generation.first_token_at = generation.first_token_at or now
     generation.last_token_at = now
-    if event.get("stop"):
+    if (positions := event.get("completion_probabilities")) and not generation.top_logprobs:
+        # JSON has no NaN, so a broken model's figures arrive as null.
+        generation.top_logprobs = {
+            int(top["id"]): _IMPOSSIBLE if top["logprob"] is None else round(top["logprob"], 4)
+            for top in positions[0]["top_logprobs"]
+        }
+    if not event.get("stop"):
+        generation.token_ids += event.get("tokens", [])
+    else:
         timings = event["timings"]
         generation.timings = Timings(
             prompt_tokens=int(timings["prompt_n"]),
             prompt_ms=float(timings["prompt_ms"]),
             generated_tokens=int(timings["predicted_n"]),
             generated_ms=float(timings["predicted_ms"]),
+            drafted=int(timings.get("draft_n", 0)),
+            accepted=int(timings.get("draft_n_accepted", 0)),
         )
 
 

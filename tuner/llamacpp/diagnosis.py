@@ -43,6 +43,7 @@ _REFUSALS = {
     r"(V cache quantization|quantized V cache).*(flash_attn|Flash Attention)": ("ctv", "flashAttn"),
     r"K cache type \S+ with block size.*": ("ctk",),
     r"V cache type \S+ with block size.*": ("ctv",),
+    r"draft model .*(not compatible|must match).*|failed to load draft model.*": ("specType",),
     r"model does not support different K.*": ("ctk", "ctv"),
 }
 _BAD_ARGUMENT = re.compile(r'(?:invalid argument: |error while handling argument ")(-[\w.-]+).*')

@@ -15,12 +15,14 @@ _INFLUENTIAL = re.compile(
     r"|LLAMA_\w+_DISABLE|CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|SCALE_LAUNCH_QUEUES|LAUNCH_BLOCKING)"
     r"|ONEAPI_DEVICE_SELECTOR|(DY)?LD_LIBRARY_PATH|LD_PRELOAD"
 )
-SECRET_NAME = re.compile(r"(^|_)(KEYS?|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+SECRET_NAME = re.compile(
+    r"(^|_)((API)?KEYS?|TOKEN|SECRETS?|PASS(WORD|WD)?|AUTH|CREDENTIALS?)(_|\d*$)", re.IGNORECASE
+)
 _UNSAFE_CONFIG = re.compile(r"(llamaarg|llama)?(hf.*|modelurl|dockerrepo|api(key|prefix).*|ssl.*)")
 
 
 def inherit_environment(
-    knob_variables: Collection[str], listener: Listener
+    knob_variables: Collection[str], baseline_env: Mapping[str, str], listener: Listener
 ) -> tuple[dict[str, str], list[str]]:
     """The variables that every server is to be given, and those that it must not inherit."""
     if hidden := sorted(filter(_HIDDEN_FLAGS.fullmatch, os.environ)):
@@ -29,10 +31,12 @@ def inherit_environment(
         )
     unset = [name for name in hidden if name != "LLAMA_API_KEY"]
     unset += [name for name in knob_variables if name in os.environ]
+    ours = {name: value for name, value in os.environ.items() if _INFLUENTIAL.fullmatch(name)}
+    # Whatever a launch sets is taken to matter, but its LLAMA_ARG_ variables have become flags.
     env = {
         name: value
-        for name, value in sorted(os.environ.items())
-        if _INFLUENTIAL.fullmatch(name) and not SECRET_NAME.search(name) and name not in unset
+        for name, value in sorted((ours | dict(baseline_env)).items())
+        if not (SECRET_NAME.search(name) or _HIDDEN_FLAGS.fullmatch(name) or name in knob_variables)
     }
     if "GGML_CUDA_ENABLE_UNIFIED_MEMORY" in env:
         listener.warn("GGML_CUDA_ENABLE_UNIFIED_MEMORY is set: VRAM overflows silently into RAM.")

@@ -18,7 +18,7 @@ from tuner.space.layers import format_shares, layer_counts
 _STOCK_MARGIN_MIB = 1024
 _ESTIMATE = re.compile(r"^(\S+) (\d+) (\d+) (\d+)\s*$", re.MULTILINE)
 _PLACEMENT = re.compile(r'^-c \d+ -ngl (-?\d+)(?: -ts (\S+))?(?: -ot "(.*)")?\s*$', re.MULTILINE)
-_NO_BEARING = {"t", "tb", "b", "loadMode", "defragThold"}
+_NO_BEARING = {"t", "tb", "b", "loadMode", "defragThold", "specType", "draftMax"}
 """Knobs that leave the buffers alone, so that one answer serves for all their values."""
 
 

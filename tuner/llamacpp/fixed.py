@@ -7,11 +7,12 @@ from pathlib import Path
 
 from tuner.errors import BadInput, did_you_mean
 from tuner.llamacpp import reserved
-from tuner.llamacpp.help import Options
+from tuner.llamacpp.help import Option, Options
 from tuner.progress import Listener
 from tuner.records import Value
-from tuner.space.knobs import BUILTINS, SHORTHANDS, Builtin, Knob, Space
+from tuner.space.knobs import BUILTINS, DRAFT_MODEL, SHORTHANDS, Builtin, Knob, Space
 
+_AS_WE_SET_THEM = {("--fit", "off"), ("--main-gpu", "0")}
 _ORIGIN = "the flags after --"
 _VALUED_KNOBS = {flag: knob for knob in BUILTINS.values() for flag in knob.flags}
 _SWITCH_KNOBS = {flag: knob for knob in SHORTHANDS.values() for flag in knob.flags}
@@ -23,6 +24,7 @@ class FixedFlags:
     pins: Space = field(default_factory=dict)
     flags: list[str] = field(default_factory=list)
     serving_flags: list[str] = field(default_factory=list)
+    draft: Path | None = None
 
 
 def sort_fixed_flags(words: Sequence[str], options: Options, listener: Listener) -> FixedFlags:
@@ -31,20 +33,29 @@ def sort_fixed_flags(words: Sequence[str], options: Options, listener: Listener)
         spellings = set(options[flag].flags if flag in options else [flag])
         if knob := _VALUED_KNOBS.get(flag) or _SWITCH_KNOBS.get(flag):
             _pin(fixed.pins, knob, flag, values[0] if values else "on")
+        elif "--model-draft" in spellings:
+            fixed.draft = Path(values[0])
         elif spellings & reserved.SECRETS:
             listener.warn(
                 f"{flag} is left out of the trials, the run's files and the final command. "
                 "Add it again when you serve."
             )
         elif spellings & reserved.SERVING:
-            fixed.serving_flags += [flag, *_anchored(values, options[flag].placeholder)]
-        elif "--fit" in spellings and values == ["off"]:
+            fixed.serving_flags += [flag, *_anchored(values, options[flag])]
+        elif (options[flag].flags[-1], *values) in _AS_WE_SET_THEM:
             continue
         elif owned := spellings & reserved.OWNED.keys():
             raise BadInput(f"{flag} cannot follow --.", reserved.OWNED[owned.pop()])
         else:
-            fixed.flags += [flag, *_anchored(values, options[flag].placeholder)]
+            _check_file(options[flag], values)
+            fixed.flags += [flag, *_anchored(values, options[flag])]
+    if fixed.draft and "specType" not in fixed.pins:  # Newer builds would load it and not use it.
+        _pin(fixed.pins, BUILTINS["specType"], "--spec-type", DRAFT_MODEL)
     return fixed
+
+
+def is_known(flag: str, options: Options) -> bool:
+    return flag in options or flag in _VALUED_KNOBS or flag in _SWITCH_KNOBS
 
 
 def split_flags(words: Sequence[str], options: Options) -> Iterator[tuple[str, list[str]]]:
@@ -94,13 +105,22 @@ def _pin(pins: Space, knob: Builtin, flag: str, text: str) -> None:
 
 def _combined(name: str, earlier: Value | None, later: Value) -> Value:
     """As in llama.cpp, the last mention wins, except where mentions add up."""
-    if name == "overrideTensor":
+    if name in ("overrideTensor", "specType"):
         return f"{earlier},{later}"
     return "mlock" if {earlier, later} == {"none", "mmap+mlock"} else later
 
 
-def _anchored(values: list[str], placeholder: str) -> list[str]:
+def _check_file(option: Option, values: list[str]) -> None:
+    is_input = (
+        re.fullmatch(r"FNAME|\w*FILE", option.placeholder) and "cache" not in option.flags[-1]
+    )
+    for path in values[0].split(",") if is_input else ():
+        if not (Path(path).exists() or Path(values[0]).exists()):
+            raise BadInput(f"{option.flags[-1]} names {path}, which does not exist.", "Check it.")
+
+
+def _anchored(values: list[str], option: Option) -> list[str]:
     """Paths made absolute, so that the command works from any folder."""
-    if not re.search("FNAME|FILE|PATH", placeholder):
+    if not option.takes_path:
         return values
     return [str(Path(v).absolute()) if v and Path(v).exists() else v for v in values]

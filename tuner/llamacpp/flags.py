@@ -6,7 +6,7 @@ from tuner.llamacpp.build import Build
 from tuner.llamacpp.help import Option, Options
 from tuner.records import Job, Launch, Params, Settings, Value
 from tuner.space.grid import Grid
-from tuner.space.knobs import AUTO, BUILTINS, Space
+from tuner.space.knobs import ALL_LAYERS, AUTO, BUILTINS, OWN_MTP, Space
 
 OLD_LOAD_FLAGS = {
     AUTO: [],
@@ -44,20 +44,36 @@ class Renderer:
 
     def flags(self, params: Params) -> list[str]:
         options = self.build.options
-        words = ["-m", self.job.path, "-c", str(self.settings.total_ctx(self.job.ctx))]
-        words += ["-np", str(self.settings.parallel)]
+        tokens, slots = self.context(params)
+        words = ["-m", self.job.path, "-c", str(tokens), "-np", str(slots)]
         if self.settings.shared_ctx and "--kv-unified" in options:
             words.append("--kv-unified")
         if "--fit" in options:
             words += ["--fit", "off"]
+        # A named device that fails to start is an error; an unnamed one is silently the CPU.
+        devices = ",".join(gpu.device.name for gpu in self.grid.gpus_of(params)) or "none"
         if "--device" in options:
-            # A named device that fails to start is an error; an unnamed one is silently the CPU.
-            names = [gpu.device.name for gpu in self.grid.gpus_of(params)]
-            words += ["--device", ",".join(names) or "none"]
+            words += ["--device", devices]
+        if self.job.draft_path and self.draft_path(params):
+            words += ["-md", self.job.draft_path]
+            for flag, value in (("-devd", devices), ("-ngld", str(ALL_LAYERS))):
+                if flag in options and not set(options[flag].flags) & set(self.launch.flags):
+                    words += [flag, value]
         for name in dict.fromkeys([*BUILTINS, *self.space]):
             if name in params:
                 words += self.knob_flags(name, params[name])
         return words + self.launch.flags
+
+    def context(self, params: Params) -> tuple[int, int]:
+        """Tokens in all, and slots. Only the output reference has a `ctx` of its own."""
+        if "ctx" in params:
+            return int(params["ctx"]), 1
+        return self.settings.total_ctx(self.job.ctx), self.settings.parallel
+
+    def draft_path(self, params: Params) -> str | None:
+        kinds = str(params.get("specType")).split(",")
+        needed = any(kind.startswith("draft-") and kind != OWN_MTP for kind in kinds)
+        return self.job.draft_path if needed else None
 
     def env(self, params: Params) -> dict[str, str]:
         knobs = [knob for knob in self.space.values() if knob.name in params]
@@ -76,6 +92,9 @@ class Renderer:
             return OLD_LOAD_FLAGS[str(value)]
         if flag is None:
             return []
+        if name == "specType":
+            listed = [kind for kind in str(value).split(",") if kind in options[flag].choices]
+            return [flag, ",".join(listed)] if listed else []
         if name == "flashAttn" and not options[flag].arity:
             return [flag] if value == "on" else []
         return [flag, str(value)]

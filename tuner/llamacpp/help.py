@@ -27,9 +27,21 @@ class Option:
         """Empty where the help does not list them."""
         if listed := re.fullmatch(r"[{\[](.+)[}\]]", self.placeholder):
             return re.split("[,|]", listed[1])
+        if re.fullmatch(r"[a-z][\w-]*(,[\w-]+)+", self.placeholder):
+            return self.placeholder.split(",")
         if listed := re.search(r"allowed values: ([^(]+)", self.text):
             return re.findall(r"\w+", listed[1])
         return re.findall(r"^\s+- ([\w+]+):", self.text, re.MULTILINE)
+
+    @property
+    def takes_path(self) -> bool:
+        return bool(re.search("FNAME|FILE|PATH", self.placeholder))
+
+    @property
+    def variable(self) -> str | None:
+        """The environment variable that stands for it."""
+        named = re.search(r"\(env: (\w+)\)", self.text)
+        return named[1] if named else None
 
     @property
     def default(self) -> str | None:

@@ -16,13 +16,23 @@ from tuner.llamacpp.logs import HOST, device_of
 from tuner.llamacpp.model import Model, read_model
 from tuner.placement.footprint import Footprint, Layer
 from tuner.records import Estimate, Params
-from tuner.space.knobs import kv_bits
+from tuner.space.knobs import OWN_MTP, kv_bits
 from tuner.units import MIB
 
 _EXPERTS = re.compile(r"\.ffn_(up|down|gate|gate_up)_(ch)?exps")
 _FEED_FORWARD = re.compile(r"\.ffn_(up|down|gate)\.")
 _BLOCK = re.compile(r"blk\.(\d+)\.")
-_SIZING_KNOBS = ("ub", "b", "ctk", "ctv", "flashAttn", "devices", "overrideTensor", "moeCacheMib")
+_SIZING_KNOBS: tuple[str, ...] = (
+    "ub",
+    "b",
+    "ctk",
+    "ctv",
+    "flashAttn",
+    "devices",
+    "overrideTensor",
+    "moeCacheMib",
+)
+_SIZING_KNOBS += ("specType", "ctx")
 _PROJECTOR_SCRATCH = 0.35
 """As a share of the projector's weights. It depends on the image size, so a boot corrects it."""
 
@@ -49,8 +59,7 @@ class Memory:
             for flag, values in split_flags(job.launch.flags, options)
             for spelling in options[flag].flags
         }
-        draft = self._fixed.get("--model-draft")
-        self._draft = read_model(Path(draft)) if draft else None
+        self._draft = read_model(Path(job.job.draft_path)) if job.job.draft_path else None
         self._projector_mib = _files_mib(self._fixed.get("--mmproj")) * (1 + _PROJECTOR_SCRATCH)
         self._adapters_mib = _files_mib(self._fixed.get("--lora"))
 
@@ -73,7 +82,9 @@ class Memory:
 
     def refine(self, params: Params, rough: Estimate) -> Estimate | None:
         """llama-fit-params knows nothing of a projector or a draft, so those are added to it."""
-        printed = self._tool.estimate(params) if self._tool else None
+        # It does not load the blocks for multi-token prediction, so ours is the better estimate.
+        usable = OWN_MTP not in str(params.get("specType"))
+        printed = self._tool.estimate(params) if self._tool and usable else None
         if printed is None:
             return None
         first, each, spread, host = self._companions_mib(params)
@@ -98,14 +109,17 @@ class Memory:
         offloaded = has_gpu and not self._given("--no-mmproj-offload")
         first, host = (self._projector_mib, 0.0) if offloaded else (0.0, self._projector_mib)
         each, spread = 0.0, self._adapters_mib
-        if self._draft:
+        if OWN_MTP in str(params.get("specType")):  # Its blocks, and a context of their own.
+            own = buffers.scratch(self._model, self._context(params), 0)
+            each += max(own.first_layer, own.output) if has_gpu else 0
+        if self._draft and self._job.draft_path(params):
             types = {"ctk": self._fixed.get("-ctkd", "f16"), "ctv": self._fixed.get("-ctvd", "f16")}
             draft = self._model_footprint(self._draft, {**params, **types, "overrideTensor": ""})
             held = draft.held_mib(range(len(draft.layers)), 0)
             working = max(draft.scratch.first_layer, draft.scratch.output)
             host += draft.host_mib
             if has_gpu and self._fixed.get("-ngld") != "0" and self._fixed.get("-devd") != "none":
-                each, spread = working, spread + held
+                each, spread = each + working, spread + held
             else:
                 host += held + working
         return first, each, spread, host
@@ -113,7 +127,7 @@ class Memory:
     def _model_footprint(self, model: Model, params: Params) -> Footprint:
         context = self._context(params)
         # Blocks for multi-token prediction are loaded only to draft with.
-        drafts = "draft-mtp" in self._fixed.get("--spec-type", "")
+        drafts = OWN_MTP in str(params.get("specType"))
         loaded = model.layers - (0 if drafts else model.number("nextn_predict_layers"))
         weights = _weights(model, loaded, str(params.get("overrideTensor", "")))
         caches = [buffers.cache_mib(model, layer, context) for layer in range(loaded)]
@@ -135,9 +149,10 @@ class Memory:
     def _context(self, params: Params) -> buffers.Context:
         job = self._job
         stated = job.grid.setting.defaults | params
+        tokens, slots = job.context(params)
         return buffers.Context(
-            tokens=job.settings.total_ctx(job.job.ctx),
-            slots=job.settings.parallel,
+            tokens=tokens,
+            slots=slots,
             shared=job.settings.shared_ctx,
             ubatch=min(int(stated["ub"]), int(stated["b"])),
             key_bits=kv_bits(stated["ctk"]),

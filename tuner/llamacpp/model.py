@@ -111,5 +111,5 @@ def _missing(path: Path) -> BadInput:
     neighbours = [each.name for each in path.parent.glob("*.gguf")]
     return BadInput(
         f"The model {path} does not exist.",
-        did_you_mean(path.name, neighbours) + "Give --model the path of a .gguf file.",
+        did_you_mean(path.name, neighbours) + "Give the path of a .gguf file.",
     )

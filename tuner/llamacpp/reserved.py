@@ -1,6 +1,6 @@
 """Flags that can be neither a knob nor part of a trial."""
 
-SECRETS = {"--api-key", "--hf-token", "--connect-code"}
+SECRETS = {"--api-key", "--hf-token", "-hft", "--connect-code"}
 
 SERVING = {
     *("--host", "--port", "--reuse-port", "--api-prefix", "--api-key-file", "--connect"),
@@ -23,6 +23,7 @@ OWNED = {
     "--parallel": "Use tune's --parallel, before the --.",
     "--kv-unified": "Use tune's --shared-ctx.",
     "--device": "Use tune's --gpus.",
+    "--main-gpu": "Put that GPU first in tune's --gpus.",
     "--rpc": "Remove it: tune does not place models on remote devices.",
     "--fit": "Remove it: trials state their placement, so that it cannot change at launch.",
     "--fit-target": "Use tune's --headroom or --vram-limit.",

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tuner.placement.limits import HOST_RESERVE_MIB, Limits
-from tuner.records import Params, Phase, Status, Trial
+from tuner.records import Params, Stage, Status, Trial
 
 _USUAL_OVERHEAD_MIB = 500
 """A CUDA context and its pools, until a boot shows this machine's figure."""
@@ -57,6 +57,11 @@ class _Residual:
     mib: float
     at_depth: bool
     at_load: bool = False
+
+
+def _went_deep(trial: Trial) -> bool:
+    stopped = trial.stopped_at
+    return trial.full_context is not None or (stopped is not None and stopped.stage is Stage.FILL)
 
 
 class Evidence:
@@ -130,9 +135,13 @@ class Evidence:
         return deep + [oom for oom in self._exceeded[gpu] if bears_on(oom)]
 
     def _learn(self, trial: Trial) -> None:
-        appetite, at_depth = Appetite.of(trial.params), trial.phase is Phase.VALIDATE
+        appetite, at_depth = Appetite.of(trial.params), _went_deep(trial)
         # Pools reach their size in the first full batch, so an earlier peak would mislead.
-        complete = trial.samples and trial.status in (Status.OK, Status.PRUNED, Status.OVER_LIMIT)
+        complete = (trial.samples or trial.full_context) and trial.status in (
+            Status.OK,
+            Status.PRUNED,
+            Status.OVER_LIMIT,
+        )
         for gpu, peak in enumerate(trial.vram):
             if complete and peak.own and trial.estimate.gpus[gpu]:
                 residual = peak.own - trial.estimate.gpus[gpu]

@@ -68,12 +68,14 @@ class Planner:
         return plan if plan.excess_mib and not plan.estimate.offloaded else None
 
     def fitted(self, *, stock: bool) -> Plan | None:
-        """llama.cpp's own placement, as explicit params."""
+        """llama.cpp's own placement, made explicit: of the baseline, or right up to our limits."""
         if stock not in self._fitted:
             self._fitted[stock] = self._fit(stock)
         if not (params := self._fitted[stock]):
             return None
-        return self.assess(params, self._grid.stock).model_copy(update={"by_llama_cpp": True})
+        return self.assess(params, self._fit_choices(stock)).model_copy(
+            update={"by_llama_cpp": True}
+        )
 
     def assess(self, params: Params, choices: Params, *, roughly: bool = False) -> Plan:
         """Predict a configuration that has nothing left to solve."""
@@ -133,8 +135,11 @@ class Planner:
 
         return min(reversed(plans.values()), key=rank)
 
+    def _fit_choices(self, stock: bool) -> Params:
+        return (stock and self._grid.baseline) or self._grid.stock
+
     def _fit(self, stock: bool) -> Params | None:
-        choices = self._grid.stock
+        choices = self._fit_choices(stock)
         pinned = any(choices.get(name, AUTO) not in (AUTO, 0) for name in PLACEMENT_KNOBS)
         if pinned or choices["ngl"] != AUTO or "overrideTensor" in choices:
             return None

@@ -1,5 +1,7 @@
 """The wording that the live display, the summary and the dry run share."""
 
+import math
+
 from tuner.records import Hardware, Job, Manifest
 from tuner.units import plural
 
@@ -24,5 +26,10 @@ def job_line(manifest: Manifest, job: Job) -> str:
     sharing = "shared by" if manifest.request.shared_ctx else "x"
     return (
         f"{job.model}: context {job.ctx} {sharing} {slots}, "
-        f"timing {job.prompt_tokens} prompt + {job.gen_tokens} generated tokens"
+        f"timing {job.prompt_tokens} prompt + {job.gen_tokens} generated tokens, "
+        f"for {manifest.request.objective}"
     )
+
+
+def allowance(kl: float) -> str:
+    return f"--max-kl {math.ceil(kl * 1100) / 1000:g} would allow it."

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from textwrap import fill
 
 from tuner.records import Final, Gain, Job, Manifest, Phase, Trial, Verdict
-from tuner.report.phrases import job_line
+from tuner.report.phrases import allowance, job_line
 from tuner.report.tables import ranking, side_by_side
 from tuner.units import plural
 
@@ -16,26 +16,33 @@ def job_summary(
 ) -> list[str]:
     """Paragraphs: the search, what failed, and FINAL beside the baseline."""
     paragraphs = [fill(job_line(manifest, job), _WIDTH)]
-    first_boots = {str(trial.params): trial for trial in reversed(trials)}
-    searched = [trial for trial in first_boots.values() if trial.decode_speeds]
+    objective = manifest.request.objective
+    searched = [t for t in trials if t.decode_speeds and t.phase is not Phase.CONFIRM]
     units = "tok/s; VRAM is peak MiB on each GPU" if manifest.hardware.gpus else "tok/s"
     if searched:
         paragraphs.append(
-            f"One boot each, so small differences are noise ({units}):\n{ranking(searched)}"
+            f"One boot each, so small differences are noise ({units}):\n"
+            + ranking(searched, objective)
         )
     if failed := [trial for trial in trials if trial.status.failed]:
         paragraphs.append("\n".join(["Failed:", *map(_failure_line, failed)]))
     if final:
         compared = {"baseline": final.baseline} if final.baseline else {}
-        paragraphs.append("On fresh boots:\n" + side_by_side({**compared, "FINAL": final}))
-        notes = [_verdict(final), *_fit_notes(manifest, final)]
+        paragraphs.append(
+            "On fresh boots:\n" + side_by_side({**compared, "FINAL": final}, objective)
+        )
+        notes = [
+            _verdict(final),
+            *_output_notes(manifest, trials, final),
+            *_fit_notes(manifest, final),
+        ]
         paragraphs.append("\n".join(fill(note, _WIDTH) for note in notes))
     return paragraphs
 
 
 def comparison(finals: Sequence[Final]) -> str:
-    fastest_first = sorted(finals, key=lambda final: -final.avg_tps)
-    return "FINAL of each model:\n" + side_by_side({final.model: final for final in fastest_first})
+    by_model = {final.model: final for final in sorted(finals, key=lambda final: -final.avg_tps)}
+    return "FINAL of each model:\n" + side_by_side(by_model, finals[0].objective)
 
 
 def _failure_line(trial: Trial) -> str:
@@ -47,15 +54,55 @@ def _failure_line(trial: Trial) -> str:
 def _verdict(final: Final) -> str:
     if final.verdict is Verdict.BASELINE_FAILED:
         return "The baseline failed, so there is no gain to report. FINAL works."
-    if not (final.decode_gain and final.prefill_gain):
-        return "No gain: nothing beat the baseline, so FINAL is the baseline."
+    missed = ""
+    if final.could_have_missed is not None:
+        missed = f" A gain of up to {final.could_have_missed:.1%} could have been missed."
+    if not (final.gain and final.decode_gain and final.prefill_gain):
+        return f"No gain: FINAL is the baseline.{missed}"
+    gains = {final.objective.value: final.gain}
+    gains |= {"decode": final.decode_gain, "prefill": final.prefill_gain}
     figures = (
-        f"decode {_percent(final.decode_gain)}, prefill {_percent(final.prefill_gain)}. The ranges "
-        f"are 95% intervals from {plural(final.decode_gain.pairs, 'pair')} of boots."
+        f"{', '.join(f'{name} {_percent(gain)}' for name, gain in gains.items())}. The ranges are "
+        f"95% intervals of the speed, from {plural(final.gain.pairs, 'pair')} of boots."
     )
     if final.verdict is Verdict.IMPROVED:
         return f"Improved: {figures}"
-    return f"No gain was confirmed, so FINAL is the baseline. The best rival had {figures}"
+    return f"No gain was confirmed, so FINAL is the baseline. The best rival had {figures}{missed}"
+
+
+def _output_notes(manifest: Manifest, trials: Sequence[Trial], final: Final) -> list[str]:
+    limit = manifest.request.max_kl
+    if final.kl is None:
+        checked = any(t.phase is Phase.VALIDATE and t.params == final.params for t in trials)
+        notes = [
+            "Output was checked for garbage only."
+            if checked
+            else "Output was NOT checked: --time was too short."
+        ]
+    elif final.kl > limit:
+        notes = [
+            f"The KV type that you pinned changes the output: its KL divergence from f16 is "
+            f"{final.kl:.4f}, where {limit:g} is the limit for other types."
+        ]
+    else:
+        notes = [f"Output matches f16: KL divergence {final.kl:.4f}, limit {limit:g}."]
+    for trial in trials:
+        if trial.kl and trial.kl > limit and trial.status.failed:
+            speeds = [t.decode_tps for t in trials if t.params == trial.params and t.samples]
+            if max(speeds, default=0) > final.avg_tps:
+                notes.append(
+                    f"{trial.label} was faster ({max(speeds):.1f} tok/s), but its KL divergence "
+                    f"is {trial.kl:.4f}. {allowance(trial.kl)}"
+                )
+    if held := final.held_back:
+        notes.append(
+            f"{held.label} decoded faster ({held.avg_tps:.1f} tok/s), but it more than halves the "
+            "baseline's prefill speed. With --allow-slow-prefill it could win."
+        )
+    if final.tps_by_kind:
+        by_kind = ", ".join(f"{kind} {tps:.1f}" for kind, tps in final.tps_by_kind.items())
+        notes.append(f"FINAL's speed depends on the text. In tok/s: {by_kind}.")
+    return notes
 
 
 def _fit_notes(manifest: Manifest, final: Final) -> list[str]:

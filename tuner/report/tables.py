@@ -4,26 +4,38 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
-from tuner.records import Preview, Result, Trial
+from tuner.records import Objective, Preview, Result, Trial
 from tuner.store.results import summarise
 
 _UNKNOWN = "-"
+_COLUMNS = {
+    Objective.DECODE: "decode",
+    Objective.PREFILL: "prefill",
+    Objective.TURN: "turn ms",
+    Objective.THROUGHPUT: "streams",
+}
 
 
-def ranking(trials: Sequence[Trial]) -> str:
+def ranking(trials: Sequence[Trial], objective: Objective) -> str:
     """The trials that gave a speed, fastest first."""
     rows = [
-        {"#": trial.id, **_figures(summarise([trial], trial.label)), "status": trial.status.value}
+        {
+            "#": trial.id,
+            **_figures(summarise([trial], trial.label), objective),
+            "status": trial.status.value,
+        }
         | {"settings": trial.label}
         for trial in trials
         if trial.decode_speeds
     ]
-    return _text(pd.DataFrame(rows).sort_values("decode", ascending=False, kind="stable"))
+    frame = pd.DataFrame(rows)
+    column = _COLUMNS[objective] if _COLUMNS[objective] in frame else "decode"
+    return _text(frame.sort_values(column, ascending=objective is Objective.TURN, kind="stable"))
 
 
-def side_by_side(results: Mapping[str, Result]) -> str:
+def side_by_side(results: Mapping[str, Result], objective: Objective) -> str:
     rows = [
-        {"": name, **_figures(result), "boots": len(result.trials)}
+        {"": name, **_figures(result, objective), "boots": len(result.trials)}
         for name, result in results.items()
     ]
     return _text(pd.DataFrame(rows))
@@ -39,9 +51,14 @@ def predictions(previews: Sequence[Preview], gpu_numbers: Sequence[int]) -> str:
     return _text(pd.DataFrame(rows))
 
 
-def _figures(result: Result) -> dict[str, object]:
+def _figures(result: Result, objective: Objective) -> dict[str, object]:
     used = "+".join(str(_UNKNOWN if gpu["used"] is None else gpu["used"]) for gpu in result.vram)
-    return {"decode": result.avg_tps, "prefill": result.prefill_tps, "VRAM": used or None}
+    figures: dict[str, object] = {"decode": result.avg_tps, "prefill": result.prefill_tps}
+    if objective is Objective.TURN:
+        figures[_COLUMNS[objective]] = None if result.turn_s is None else 1000 * result.turn_s
+    if objective is Objective.THROUGHPUT:
+        figures[_COLUMNS[objective]] = result.throughput_tps
+    return figures | {"VRAM": used or None}
 
 
 def _text(frame: pd.DataFrame) -> str:

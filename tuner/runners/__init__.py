@@ -1,15 +1,33 @@
 """Where trials run. The layers above cannot tell a real runner from a simulated one."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
-from tuner.records import Boot, Progress, Trial
+from tuner.records import Boot, Probe, Progress, Trial
 
 Watch = Callable[[Progress], str | None]
 """Sees a trial's progress several times a second, and returns a reason if it should stop."""
 
 
+@dataclass(frozen=True)
+class Orders:
+    """What to do with a server once it is up."""
+
+    timed: bool = True
+    watch: Watch | None = None
+    rival_tps: float | None = None
+    """Sampling can end once decode speed is clearly above or below this."""
+    rival_drafts: bool = True
+    """If it does not, a trial that drafts nothing but loops cannot be compared with it."""
+    probe_tokens: int | None = None
+    """Check the output after this much fixed text."""
+    reference: Probe | None = None
+    max_kl: float | None = None
+    fill: bool = False
+
+
 class Runner(Protocol):
-    def measure(self, boot: Boot, watch: Watch | None) -> Trial:
-        """Boot, time and stop one server. In the validate phase, fill its context as well."""
+    def measure(self, boot: Boot, orders: Orders) -> Trial:
+        """Boot one server, carry out the orders, and stop it."""
         ...

@@ -18,9 +18,19 @@ from tuner.llamacpp.model import Model
 from tuner.placement.limits import Limits
 from tuner.process import Child, supervised
 from tuner.progress import Listener
-from tuner.records import Boot, Failure, Phase, Progress, Sample, Shortage, Stage, Status, Trial
-from tuner.runners import Watch
+from tuner.records import (
+    Boot,
+    Failure,
+    Progress,
+    Shortage,
+    Stage,
+    Status,
+    Texts,
+    Trial,
+)
+from tuner.runners import Orders
 from tuner.runners.audit import audit, is_gpu_only, with_spill
+from tuner.runners.exercise import Findings, exercise
 from tuner.workloads.endpoint import TrialAborted
 from tuner.workloads.requests import Deadlines, Requests
 from tuner.workloads.speed import Workload
@@ -37,17 +47,17 @@ _LEAST_RAM_MIB = 192
 class LocalRunner:
     job: Renderer
     model: Model
-    prompt: str
+    texts: Texts
     cards: Mapping[str, Card]
     limits: Limits
     deadlines: Deadlines
     logs_folder: Path
     listener: Listener
 
-    def measure(self, boot: Boot, watch: Watch | None) -> Trial:
+    def measure(self, boot: Boot, orders: Orders) -> Trial:
         log_path = self.logs_folder / f"{boot.id:04}.log"
         for _ in range(_PORT_ATTEMPTS):  # Another program can take a port that we found free.
-            trial = _Attempt(self, boot, watch).run(log_path)
+            trial = _Attempt(self, boot, orders).run(log_path)
             if trial.boot_s is not None or PORT_TAKEN not in logs.read_log(log_path):
                 break
         return trial
@@ -56,17 +66,16 @@ class LocalRunner:
 class _Attempt:
     """One server, from its launch until its memory is free again."""
 
-    def __init__(self, runner: LocalRunner, boot: Boot, watch: Watch | None) -> None:
+    def __init__(self, runner: LocalRunner, boot: Boot, orders: Orders) -> None:
         self._runner = runner
         self._boot = boot
-        self._watch = watch
+        self._orders = orders
         gpus = runner.job.grid.setting.gpus
         self._meters = [Meter(gpu, runner.cards.get(gpu.card or "")) for gpu in gpus]
         self._started = time.monotonic()
         self._progress = Progress(stage=Stage.LOAD)
         self._boot_s: float | None = None
-        self._samples: list[Sample] = []
-        self._full_context: Sample | None = None
+        self._findings = Findings()
 
     def run(self, log_path: Path) -> Trial:
         job, port = self._runner.job, free_port()
@@ -93,16 +102,13 @@ class _Attempt:
         if failure and failure.status in (Status.CRASHED, Status.TIMEOUT):
             stage = self._progress.stage
             failure = diagnose(failure, exit_code, stage, output, self._boot.params, job)
-        return self._trial(failure, logs.read_placement(output), sampler.ram_mib)
+        return self._trial(failure, logs.read_placement(output), sampler)
 
     def _exercise(self, client: Client, child: Child, sampler: Sampler) -> Failure | None:
         def pulse(progress: Progress) -> None:
             self._pulse(progress, child, sampler)
 
         runner = self._runner
-        workload = Workload(
-            Requests(client, runner.deadlines, pulse), runner.job.job, runner.prompt
-        )
         try:
             while not client.is_healthy():
                 pulse(self._progress)
@@ -110,13 +116,11 @@ class _Attempt:
                     raise TrialAborted(Status.TIMEOUT, f"still loading after {waited_s:.0f} s")
                 time.sleep(_HEALTH_INTERVAL_S)
             self._check_identity(client)
+            requests = Requests(client, runner.deadlines, pulse)
+            workload = Workload(requests, runner.job.job, runner.texts)
             workload.prove_ready()
             self._boot_s = round(time.monotonic() - self._started, 2)
-            workload.warm_up()
-            for sample in workload.samples():
-                self._samples.append(sample)
-            if self._boot.phase is Phase.VALIDATE:
-                self._full_context = workload.fill_context(runner.job.settings)
+            exercise(workload, self._boot, self._orders, runner.job.settings, self._findings)
         except TrialAborted as aborted:
             return aborted.failure
         return None
@@ -129,7 +133,7 @@ class _Attempt:
         if sampler.available_ram_mib < _LEAST_RAM_MIB:
             cause = f"stopped with {sampler.available_ram_mib} MiB of host RAM left"
             raise TrialAborted(Status.OOM, cause, shortage=Shortage(place="host"))
-        if self._watch and (reason := self._watch(progress)):
+        if self._orders.watch and (reason := self._orders.watch(progress)):
             raise TrialAborted(Status.PRUNED, reason)
 
     def _check_identity(self, client: Client) -> None:
@@ -137,13 +141,13 @@ class _Attempt:
         path, slot_ctx = client.loaded()
         if path and Path(path).name != Path(job.path).name:
             raise TrialAborted(Status.CRASHED, f"the port was answered by a server with {path}")
-        if slot_ctx and slot_ctx < job.ctx:
+        if slot_ctx and slot_ctx < int(self._boot.params.get("ctx", job.ctx)):
             cause = f"the server cut the context from {job.ctx} to {slot_ctx}"
             if self._runner.job.settings.shared_ctx:
                 cause += ", as builds that cannot do --shared-ctx do"
             raise TrialAborted(Status.UNSUPPORTED, cause)
 
-    def _trial(self, failure: Failure | None, placed: logs.Placed, ram_mib: int) -> Trial:
+    def _trial(self, failure: Failure | None, placed: logs.Placed, sampler: Sampler) -> Trial:
         runner = self._runner
         split_by_tensor = any(name.startswith("Meta") for name in placed.buffers_mib)
         logged = placed.buffers_mib if self._boot_s and not split_by_tensor else {}
@@ -157,13 +161,13 @@ class _Attempt:
         return Trial(
             **dict(self._boot),
             **(dict(failure) if failure else {"status": Status.OK}),
-            samples=self._samples,
-            full_context=self._full_context,
+            **vars(self._findings),
             stopped_at=self._progress if failure else None,
             boot_s=self._boot_s,
             duration_s=round(time.monotonic() - self._started, 2),
             vram=vram,
             buffers_mib={name: round(mib, 2) for name, mib in placed.buffers_mib.items()},
-            ram_mib=ram_mib or None,
+            ram_mib=sampler.ram_mib or None,
+            other_cpu_cores=sampler.other_cpu_cores,
             gpu_only=is_gpu_only(self._boot, placed, runner.job.grid),
         )

@@ -5,14 +5,19 @@ The leader of a search is partly its luckiest boot, so none of the search's figu
 
 from dataclasses import dataclass, field
 
-from tuner.records import Gain, Phase, Status, Trial, Verdict
+from tuner.records import Gain, Objective, Phase, Status, Trial, Verdict
+from tuner.runners import Orders
+from tuner.search import schedule
 from tuner.search.lab import Lab, Problem
 from tuner.search.proof import proof_of, prove, standings_at_depth, step_back
-from tuner.search.schedule import PAIRS
-from tuner.search.standings import TIE
-from tuner.stats import paired_gain
+from tuner.search.speeds import Entry
+from tuner.search.standings import TIE, Standings
+from tuner.stats import highest_ratio, paired_gain, spoiled_pairs
 
-_FEWEST_PAIRS = 2
+_MOST_SPOILED_PAIRS = 2
+# There are two looks at the pairs, and they share the 5% risk. More would inflate false gains.
+_RISK_AT_FIRST_LOOK, _RISK_AT_LAST_LOOK = 0.02, 0.03
+_BOOTS_TO_GAUGE_NOISE = 3
 
 
 @dataclass(frozen=True)
@@ -22,8 +27,8 @@ class Outcome:
     """FINAL's fresh boots."""
     proof: Trial | None
     baseline_boots: list[Trial] = field(default_factory=list)
-    decode_gain: Gain | None = None
-    prefill_gain: Gain | None = None
+    gains: dict[Objective, Gain] = field(default_factory=dict)
+    could_have_missed: float | None = None
 
 
 def conclude(problem: Problem, lab: Lab) -> Outcome | None:
@@ -35,59 +40,101 @@ def conclude(problem: Problem, lab: Lab) -> Outcome | None:
         finalist, baseline = standings.finalist, standings.baseline
         if finalist is None:
             return None
-        if not prove(problem, lab, finalist):
+        if not prove(problem, lab, finalist.trial):
             continue
         if baseline and baseline is not finalist:
-            outcome = _duel(problem, lab, finalist, baseline)
+            outcome = _duel(problem, lab, finalist.trial, baseline.trial)
         else:
-            outcome = _alone(problem, lab, finalist, is_baseline=baseline is finalist)
+            outcome = _alone(problem, lab, standings, finalist)
         if outcome:
             return outcome
 
 
-def is_improvement(decode: Gain, prefill: Gain) -> bool:
+def is_improvement(gains: dict[Objective, Gain], objective: Objective) -> bool:
     def confirmed(gain: Gain) -> bool:
         return gain.low > 1 and gain.ratio >= 1 + TIE
 
-    return confirmed(decode) or (confirmed(prefill) and decode.ratio >= 1 - TIE)
+    ties = objective is Objective.DECODE and gains[objective].ratio >= 1 - TIE
+    return confirmed(gains[objective]) or (ties and confirmed(gains[Objective.PREFILL]))
 
 
-def _alone(problem: Problem, lab: Lab, finalist: Trial, *, is_baseline: bool) -> Outcome | None:
-    if not _fresh_boots(problem, lab, finalist) and not _boot(lab, finalist):
-        return None
-    boots, proof = _fresh_boots(problem, lab, finalist), proof_of(problem, lab, finalist)
-    if is_baseline:
-        return Outcome(Verdict.NO_GAIN, boots, proof, baseline_boots=boots)
-    return Outcome(Verdict.BASELINE_FAILED, boots, proof)
+def _alone(problem: Problem, lab: Lab, standings: Standings, finalist: Entry) -> Outcome | None:
+    trial, kept = finalist.trial, finalist is standings.baseline
+    rivals = [
+        entry.score
+        for entry in standings.entries.values()
+        if kept and entry is not finalist and not standings.sacrifices_prefill(entry)
+    ]
+    while len(boots := _fresh_boots(problem, lab, trial)) < (
+        _BOOTS_TO_GAUGE_NOISE if rivals else 1
+    ):
+        if boots and lab.seconds_left() < trial.duration_s:
+            break
+        if not _boot(lab, trial):
+            return None
+    proof = proof_of(problem, lab, trial)
+    if not kept:
+        return Outcome(Verdict.BASELINE_FAILED, boots, proof)
+    scores = [boot.score(problem.settings.objective) for boot in (trial, *boots)]
+    missed = max(0, highest_ratio(max(rivals), scores) - 1) if rivals else None
+    return Outcome(Verdict.NO_GAIN, boots, proof, boots, could_have_missed=missed)
 
 
 def _duel(problem: Problem, lab: Lab, finalist: Trial, baseline: Trial) -> Outcome | None:
+    objective = problem.settings.objective
+    looks = {schedule.FEWEST_PAIRS: _RISK_AT_FIRST_LOOK, schedule.MOST_PAIRS: _RISK_AT_LAST_LOOK}
+    for wanted, risk in looks.items():
+        if not (pairs := _pairs(problem, lab, finalist, baseline, wanted)):
+            return None
+        gains = {
+            each: paired_gain([(new.score(each), old.score(each)) for new, old in pairs], risk)
+            for each in (objective, Objective.DECODE, Objective.PREFILL)
+        }
+        if is_improvement(gains, objective) or not _is_promising(gains, objective):
+            break
+    new, old = map(list, zip(*pairs, strict=True))
+    if is_improvement(gains, objective):
+        return Outcome(Verdict.IMPROVED, new, proof_of(problem, lab, finalist), old, gains)
+    if not prove(problem, lab, baseline):
+        return None
+    missed = max(0, gains[objective].high - 1)
+    return Outcome(Verdict.NO_GAIN, old, proof_of(problem, lab, baseline), old, gains, missed)
+
+
+def _is_promising(gains: dict[Objective, Gain], objective: Objective) -> bool:
+    """Whether it would be an improvement if more pairs only narrowed the intervals."""
+    certain = {each: gain.model_copy(update={"low": gain.ratio}) for each, gain in gains.items()}
+    return is_improvement(certain, objective)
+
+
+def _pairs(
+    problem: Problem, lab: Lab, finalist: Trial, baseline: Trial, wanted: int
+) -> list[tuple[Trial, Trial]]:
+    """Boot until there are that many sound pairs, or the time is up. Empty if a boot fails."""
     # The baseline's boots against a finalist that failed are not neighbours of this one's.
     since = max((trial.id for trial in lab.trials if trial.status.failed), default=0)
     while True:
         new, old = (_fresh_boots(problem, lab, each, since) for each in (finalist, baseline))
-        if len(new) == len(old):
-            late = lab.seconds_left() < finalist.duration_s + baseline.duration_s
-            if len(new) >= (_FEWEST_PAIRS if late else PAIRS):
-                break
+        if len(new) == len(old) >= schedule.PAIRS_WHEN_LATE:
+            pairs = _unspoiled(list(zip(new, old, strict=True)), problem.settings.objective)
+            late = lab.seconds_left() < 1.1 * (new[-1].duration_s + old[-1].duration_s)
+            if len(pairs) >= wanted or late:
+                return pairs[:wanted]
         # They take turns to go first, so that a steady drift favours neither.
         finalists_turn = len(new) < len(old) or (len(new) == len(old) and len(new) % 2 == 0)
         if not _boot(lab, finalist if finalists_turn else baseline):
-            return None
-    pairs = list(zip(new, old, strict=True))
-    decode = paired_gain([(a.decode_tps, b.decode_tps) for a, b in pairs])
-    prefill = paired_gain([(a.prefill_tps, b.prefill_tps) for a, b in pairs])
-    if is_improvement(decode, prefill):
-        return Outcome(
-            Verdict.IMPROVED, new, proof_of(problem, lab, finalist), old, decode, prefill
-        )
-    if not prove(problem, lab, baseline):
-        return None
-    return Outcome(Verdict.NO_GAIN, old, proof_of(problem, lab, baseline), old, decode, prefill)
+            return []
+
+
+def _unspoiled(pairs: list[tuple[Trial, Trial]], objective: Objective) -> list[tuple[Trial, Trial]]:
+    """One burst from a neighbour would otherwise widen the interval past any gain."""
+    spoiled = spoiled_pairs([(new.score(objective), old.score(objective)) for new, old in pairs])
+    dropped = spoiled[: min(_MOST_SPOILED_PAIRS, len(pairs) - schedule.PAIRS_WHEN_LATE)]
+    return [pair for index, pair in enumerate(pairs) if index not in dropped]
 
 
 def _boot(lab: Lab, trial: Trial) -> bool:
-    return lab.run(trial, Phase.CONFIRM, trial.label).status is Status.OK
+    return lab.run(trial, Phase.CONFIRM, trial.label, Orders()).status is Status.OK
 
 
 def _fresh_boots(problem: Problem, lab: Lab, like: Trial, since: int = 0) -> list[Trial]:

@@ -7,7 +7,7 @@ from typing import Protocol
 from tuner.placement.planner import Planner
 from tuner.progress import Listener
 from tuner.records import Candidate, Job, Phase, Settings, Trial
-from tuner.runners import Watch
+from tuner.runners import Orders
 from tuner.space.grid import Grid
 
 
@@ -38,6 +38,4 @@ class Lab(Protocol):
 
     def seconds_left(self) -> float: ...
 
-    def run(
-        self, candidate: Candidate, phase: Phase, label: str, watch: Watch | None = None
-    ) -> Trial: ...
+    def run(self, candidate: Candidate, phase: Phase, label: str, orders: Orders) -> Trial: ...

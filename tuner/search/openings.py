@@ -1,126 +1,132 @@
 """The informed candidates that are tried before the sampler is asked for any.
 
-Most knobs are flat and a few are cliffs. So one thing is changed at a time, always on the best
-configuration so far, starting with what usually matters most.
+One thing is changed at a time, always on the best configuration so far, so what wins is combined.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import product
 
 from tuner.placement.planner import Plan
-from tuner.records import Candidate, Params, Value
+from tuner.records import Candidate, Params, Phase, Trial
 from tuner.search.lab import Problem
-from tuner.search.screening import lacked_memory
+from tuner.search.moves import attention_moves, likely_lines, other_moves
+from tuner.search.standings import TIE, Standings, refusal_of
 from tuner.space.grid import Grid, Point
-from tuner.space.knobs import BUILTINS, PACKED, kv_bits
+from tuner.space.knobs import kv_bits
 
-_ATTENTION = ("flashAttn", "ctk", "ctv")
-_PLACEMENT = ("devices", "splitMode", "nCpuMoe", "nCpuFfn", "ngl", "moeCacheMib")
-_USUALLY_FLAT = ("tensorSplit", "t", "tb", "b", "loadMode", "defragThold", "overrideTensor")
-_VALUES_PER_KNOB = 4
 _TRADES = 2
+_MOST_BATCH_SIZES = 8
+_USUAL_UBATCH = 512
 
 
-def baseline_plan(problem: Problem) -> Plan:
-    """The build's defaults, which include its own choice of placement where it can make one."""
+def baseline_plan(problem: Problem) -> Plan | None:
+    """It includes llama.cpp's own choice of placement, where that is left to it."""
+    if problem.grid.baseline is None or problem.settings.baseline_fault:
+        return None
     fitted = problem.planner.fitted(stock=True)
     if fitted and not fitted.excess_mib:
         return fitted
-    return problem.planner.place(problem.grid.stock)
+    plan = problem.planner.place(problem.grid.baseline)
+    if problem.settings.baseline and plan.limit != "host RAM":
+        return plan.model_copy(update={"worth_a_boot": True})  # They may be running it today.
+    return plan
 
 
-def openings(
-    problem: Problem, earlier: Sequence[Candidate], leader: Candidate | None
-) -> Iterator[Plan]:
-    """In order of promise. Some will be repeats or too large, which is for the caller to see."""
-    grid, planner = problem.grid, problem.planner
-    if fitted := planner.fitted(stock=False):
-        yield fitted
-    centre = grid.around(leader.choices if leader else grid.stock)
-    here = next(grid.outward_from(centre))
-    yield from placements(problem, here)
-    centre = grid.around(here)
-    moves = _moves(grid, computes_on_cpu=not leader or bool(leader.estimate.offloaded))
-    if not leader or (leader.estimate.offloaded and grid.setting.gpus):
-        moves = trades(problem, centre)[: _TRADES if leader else None] + moves
-    # A move that ran out of memory is still open, since it can now be placed better.
-    settled = [each for each in earlier if not lacked_memory(each)] if leader else []
-    for move in moves:
-        choices = grid.settle({**centre, **move})
-        if choices and not any(_shows(grid, each, move) for each in settled):
-            yield from placements(problem, choices)
+class Openings:
+    """Some of its plans will be repeats or too large, which is for the caller to see."""
+
+    def __init__(self, problem: Problem, standings: Standings, leader: Candidate | None) -> None:
+        self._problem = problem
+        self._standings = standings
+        self._leader = leader
+        grid = problem.grid
+        self._here = next(grid.outward_from(grid.around(leader.choices if leader else grid.stock)))
+        self._centre = grid.around(self._here)
+
+    def likely(self) -> Iterator[Plan]:
+        problem, leader = self._problem, self._leader
+        if fitted := problem.planner.fitted(stock=False):
+            yield fitted
+        overflows = bool(leader and leader.estimate.offloaded and problem.grid.setting.gpus)
+        if overflows or not leader:
+            found = trades(problem, self._centre, self._standings.trials)
+            yield from self._plans(found[:_TRADES] if leader else found)
+        yield from self._placements(self._here)
+        on_cpu = not leader or bool(leader.estimate.offloaded)
+        for line in likely_lines(
+            problem.grid, self._here, problem.settings.objective, on_cpu=on_cpu
+        ):
+            for move in line:
+                yield from self._plans([move])
+                if self._lost(move):
+                    break
+
+    def unlikely(self) -> Iterator[Plan]:
+        return self._plans(other_moves(self._problem.grid, self._here))
+
+    def _plans(self, moves: Iterable[Point]) -> Iterator[Plan]:
+        for move in moves:
+            choices = self._problem.grid.settle({**self._centre, **move})
+            if choices and not (self._leader and self._shown_by(move)):
+                yield from self._placements(choices)
+
+    def _placements(self, choices: Params) -> Iterator[Plan]:
+        plan = self._problem.planner.place(choices)
+        if plan.estimate.offloaded and (long_shot := self._problem.planner.long_shot(choices)):
+            yield long_shot
+        yield plan
+
+    def _lost(self, move: Point) -> bool:
+        """Whether it was tried, and did worse than the leader. After a tie, the next may win."""
+        grid, leader = self._problem.grid, self._standings.leader
+        scores = [e.score for e in self._standings.entries.values() if _has(grid, e.trial, move)]
+        return bool(
+            leader
+            and self._shown_by(move)
+            and max(scores, default=0) < leader.score * (1 - TIE / 2)
+        )
+
+    def _shown_by(self, move: Point) -> bool:
+        """A move that ran out of memory is still open, since it can now be placed better."""
+        timed = (t for t in self._standings.trials if t.phase is not Phase.REFERENCE)
+        return any(_has(self._problem.grid, t, move) for t in timed if not t.lacked_memory)
 
 
-def placements(problem: Problem, choices: Params) -> Iterator[Plan]:
-    plan = problem.planner.place(choices)
-    if plan.estimate.offloaded and (long_shot := problem.planner.long_shot(choices)):
-        yield long_shot
-    yield plan
-
-
-def trades(problem: Problem, centre: Point) -> list[Point]:
+def trades(problem: Problem, centre: Point, trials: Iterable[Trial] = ()) -> list[Point]:
     """Batch sizes and KV types by how much of the model they keep on the GPUs.
 
     Of several that keep the same, only the one that gives up the least is listed.
     """
     grid, ranked = problem.grid, []
-    batches = [{"ub": ub} for ub in _spread(grid.choices.get("ub", ()), most=8)] or [{}]
-    for batch, attention in product(batches, _attention_moves(grid)):
+    refusals = [trial for trial in trials if trial.refused]
+    sizes = grid.choices.get("ub", ())
+    batches = [{"ub": ub} for ub in sizes[:: 1 + len(sizes) // _MOST_BATCH_SIZES]] or [{}]
+    for batch, attention in product(batches, attention_moves(grid)):
         move = {**batch, **attention}
-        if choices := grid.settle({**centre, **move}):
+        choices = grid.settle({**centre, **move})
+        if choices and not refusal_of(choices, grid, refusals):
             plan = problem.planner.place(choices, roughly=True)
             stated = grid.setting.defaults | choices
             precision = kv_bits(stated["ctk"]) + kv_bits(stated["ctv"])
             # Without a GPU there is nothing to keep on it, and the trade is for host RAM.
             need = plan.estimate.offloaded if grid.setting.gpus else plan.estimate.host
-            cost = (stated.get("flashAttn") == "off", -min(512, int(stated["ub"])), -precision)
+            detour = abs(int(stated["ub"]) - _USUAL_UBATCH)
+            cost = (precision < 16, stated.get("flashAttn") == "off", detour, -precision)
             ranked.append(((plan.excess_mib, need), cost, move))
-    best: dict[tuple[int, float], Point] = {}
-    for outcome, _, move in sorted(ranked, key=lambda entry: entry[:2]):
-        best.setdefault(outcome, move)
-    return list(best.values())
+    best: dict[tuple[int, float], tuple[bool, Point]] = {}
+    for outcome, cost, move in sorted(ranked, key=lambda entry: entry[:2]):
+        best.setdefault(outcome, (cost[0], move))
+    # Types below 8 bits may well fail the output check, so one of them is enough, and not first.
+    safe = [move for lossy, move in best.values() if not lossy]
+    leanest_is_lossy, leanest = next(iter(best.values()), (False, {}))
+    return [*safe[:1], *[leanest] * leanest_is_lossy, *safe[1:]]
 
 
-def _moves(grid: Grid, *, computes_on_cpu: bool) -> list[Point]:
-    added_by_user = [name for name in grid.choices if name not in BUILTINS]
-    threads = ["t"] if computes_on_cpu else []
-    order = dict.fromkeys([*_PLACEMENT, *threads, "ub", *added_by_user, *_USUALLY_FLAT])
-    singles = [{name: value} for name in order for value in _spread(grid.choices.get(name, ()))]
-    return [*_packing_moves(grid), *_attention_moves(grid), *singles]
-
-
-def _packing_moves(grid: Grid) -> list[Point]:
-    """Of unlike cards the faster gains by being filled first. It is usually the larger."""
-    if PACKED not in grid.choices.get("tensorSplit", ()):
-        return []
-    orders = [grid.pins.get("devices"), *grid.choices.get("devices", ())]
-    gpus = {order: grid.gpus_of({"devices": order} if order else {}) for order in orders}
-    whole = [order for order in gpus if len(gpus[order]) == len(gpus[orders[0]])]
-    whole.sort(key=lambda order: -gpus[order][0].device.total_mib)
-    return [{"devices": order, "tensorSplit": PACKED} for order in whole]
-
-
-def _attention_moves(grid: Grid) -> list[Point]:
-    """K and V of unlike types are left to the sampler: most GPU builds have no kernel for them."""
-    names = [name for name in _ATTENTION if name in grid.choices]
-    moves: list[Point] = []
-    for values in product(*(grid.choices[name] for name in names)):
-        move = dict(zip(names, values, strict=True))
-        both_free = {"ctk", "ctv"} <= move.keys()
-        if not both_free or move["ctk"] == move["ctv"] or move.get("flashAttn") == "off":
-            moves.append(move)
-    return moves
-
-
-def _spread(values: Sequence[Value | None], most: int = _VALUES_PER_KNOB) -> list[Value | None]:
-    """Of a long range, the ends and a few between. Larger numbers come first."""
-    numbers = sorted((v for v in values if isinstance(v, int | float)), reverse=True)
-    if len(numbers) > most + 1:
-        numbers = [numbers[step * (len(numbers) - 1) // (most - 1)] for step in range(most)]
-    return [*numbers, *(v for v in values if not isinstance(v, int | float))]
-
-
-def _shows(grid: Grid, candidate: Candidate, move: Point) -> bool:
-    """Whether the candidate already has the move in it."""
+def _has(grid: Grid, candidate: Candidate, move: Point) -> bool:
+    """Whether making the move would leave it as it is. A knob that it has no use for is not had."""
     moved = grid.settle({**candidate.choices, **move})
-    return moved is not None and grid.identity(moved) == grid.identity(candidate.choices)
+    if moved is None or any(
+        value is not None and name not in moved for name, value in move.items()
+    ):
+        return False
+    return grid.identity(moved) == grid.identity(candidate.choices)

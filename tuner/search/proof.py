@@ -1,42 +1,70 @@
-"""Proving that a configuration survives a full context, and stepping back if it does not."""
+"""Validating a configuration: its output against an f16 reference, and its fit at full context."""
 
-from itertools import chain
+from collections.abc import Iterator
 
-from tuner.records import Phase, Status, Trial
+from tuner.records import Candidate, Params, Phase, Probe, Status, Trial
+from tuner.runners import Orders
 from tuner.search import schedule
 from tuner.search.lab import Lab, Problem
-from tuner.search.labels import label_of
+from tuner.search.labels import REFERENCE, label_of
 from tuner.search.openings import trades
 from tuner.search.screening import objection
 from tuner.search.standings import Standings
+from tuner.space.knobs import AUTO, BUILTINS, kv_bits
 
-_MOST_PROOFS_WHILE_STEPPING_BACK = 8
+_MOST_VALIDATIONS_WHILE_STEPPING_BACK = 8
+_TRADES = 3
+_REFERENCE_MARGIN = 256
+_CACHE = ("ctk", "ctv")
+_KEPT_IN_THE_REFERENCE = ("t", "tb", "loadMode")
 
 
 def prove(problem: Problem, lab: Lab, trial: Trial) -> bool:
-    """False if the configuration fails at full context. A proof that is skipped has not failed."""
-    if not schedule.wants_proof(problem) or proof_of(problem, lab, trial):
-        return True
+    """False if the configuration fails. What --time leaves no room for is skipped, not failed."""
+    spare_s = lab.seconds_left()
+    if not any(each.phase is Phase.CONFIRM for each in lab.trials):
+        spare_s -= schedule.confirm_s(Standings(problem, lab.trials))
     # Once one has failed, the next is too likely to fail as well to be emitted unproven.
-    if lab.seconds_left() < schedule.proof_s(problem, trial) and not _failed_proofs(lab):
+    forced = bool(_failed_proofs(lab))
+    check_s, fill_s = schedule.check_s(problem, trial), schedule.fill_s(problem, trial)
+    fill = schedule.wants_fill(problem) and (forced or spare_s >= check_s + fill_s)
+    proof = proof_of(problem, lab, trial)
+    if (proof and (proof.full_context or not fill)) or not (forced or spare_s >= check_s):
         return True
-    return lab.run(trial, Phase.VALIDATE, trial.label).status is Status.OK
+    return _validate(problem, lab, trial, trial, trial.label, fill=fill).status is Status.OK
+
+
+def check_if_lossy(problem: Problem, lab: Lab, suspect: Trial) -> bool:
+    """Check a cache below 8 bits before the search builds on it. False if there was no need."""
+    checked = (t for t in lab.trials if t.phase is Phase.VALIDATE)
+    cache = _cache(suspect.params)
+    if not _is_lossy(suspect.params) or is_cache_pinned(problem):
+        return False
+    if any(_cache(trial.params) == cache for trial in checked):
+        return False
+    _validate(problem, lab, suspect, suspect, suspect.label, fill=False)
+    return True
+
+
+def is_cache_pinned(problem: Problem) -> bool:
+    """A quantized cache that the user chose is reported on, not refused."""
+    return any(kv_bits(problem.grid.pins.get(name) or "f16") < 16 for name in _CACHE)
 
 
 def proof_of(problem: Problem, lab: Lab, trial: Trial) -> Trial | None:
     identity = problem.grid.identity
-    proofs = (t for t in lab.trials if t.phase is Phase.VALIDATE and t.status is Status.OK)
-    return next((t for t in proofs if identity(t.params) == identity(trial.params)), None)
+    proofs = [t for t in lab.trials if t.phase is Phase.VALIDATE and t.status is Status.OK]
+    return next((t for t in reversed(proofs) if identity(t.params) == identity(trial.params)), None)
 
 
 def standings_at_depth(problem: Problem, lab: Lab) -> Standings:
     """Without the configurations that a failed proof has shown to be too large as well."""
-    if not _failed_proofs(lab):
+    if not any(trial.lacked_memory for trial in _failed_proofs(lab)):
         return Standings(problem, lab.trials)
     problem.planner.learn(lab.trials)
 
     def may_fit(trial: Trial) -> bool:
-        proven = proof_of(problem, lab, trial) is not None
+        proven = (proof := proof_of(problem, lab, trial)) is not None and bool(proof.full_context)
         return proven or problem.planner.assess(trial.params, trial.choices).worth_a_boot
 
     return Standings(problem, lab.trials, may_fit)
@@ -44,26 +72,83 @@ def standings_at_depth(problem: Problem, lab: Lab) -> Standings:
 
 def step_back(problem: Problem, lab: Lab) -> bool:
     """Place what last ran out of memory at depth again, with what that taught. False if done."""
-    failed = _failed_proofs(lab)
+    failed = [trial for trial in _failed_proofs(lab) if trial.lacked_memory]
     proofs = sum(trial.phase is Phase.VALIDATE for trial in lab.trials)
-    if not failed or proofs >= _MOST_PROOFS_WHILE_STEPPING_BACK:
+    if not failed or proofs >= _MOST_VALIDATIONS_WHILE_STEPPING_BACK:
         return False
-    grid, leader = problem.grid, standings_at_depth(problem, lab).leader
-    if (
-        leader
-        and proof_of(problem, lab, leader)
-        and lab.seconds_left() < schedule.proof_s(problem, leader)
-    ):
+    standings = standings_at_depth(problem, lab)
+    leader = standings.leader.trial if standings.leader else None
+    like = leader or next(trial for trial in lab.trials if trial.samples)
+    needed_s = schedule.fill_s(problem, like) + schedule.confirm_s(standings)
+    proven = leader if leader and proof_of(problem, lab, leader) else None
+    if proven and lab.seconds_left() < needed_s:
         return False
-    centre = grid.around(failed[-1].choices)
-    leaner = (grid.settle({**centre, **move}) for move in trades(problem, centre)[:1])
-    for choices in chain([failed[-1].choices], filter(None, leaner)):
-        plan = problem.planner.place(choices)
-        if not objection(plan, grid, lab.trials, leader):
-            lab.run(plan, Phase.VALIDATE, label_of(plan, grid))
+    plans = [problem.planner.place(choices) for choices in _leaner(problem, lab, failed[-1])]
+    for plan in sorted(plans, key=lambda plan: plan.estimate.offloaded):
+        no_better = proven and plan.estimate.offloaded >= proven.estimate.offloaded
+        if not (no_better or objection(plan, problem.grid, lab.trials, leader)):
+            fill = schedule.wants_fill(problem)
+            _validate(problem, lab, plan, failed[-1], label_of(plan, problem.grid), fill=fill)
             return True
     return False
 
 
+def _leaner(problem: Problem, lab: Lab, failed: Trial) -> Iterator[Params]:
+    yield failed.choices
+    centre = problem.grid.around(failed.choices)
+    for move in [{}, *trades(problem, centre, lab.trials)[:_TRADES]]:
+        choices = problem.grid.settle({**centre, **move})
+        if choices and not (_is_lossy(choices) and _cache(choices) != _cache(failed.choices)):
+            yield choices
+
+
+def _validate(
+    problem: Problem, lab: Lab, candidate: Candidate, like: Trial, label: str, *, fill: bool
+) -> Trial:
+    tokens = schedule.probe_tokens(problem, like)
+    reference = _reference(problem, lab, tokens, like)
+    orders = Orders(
+        timed=candidate is not like,
+        probe_tokens=reference.tokens if reference else tokens,
+        reference=reference,
+        max_kl=None if is_cache_pinned(problem) else problem.settings.max_kl,
+        fill=fill,
+    )
+    return lab.run(candidate, Phase.VALIDATE, label, orders)
+
+
+def _reference(problem: Problem, lab: Lab, tokens: int, like: Trial) -> Probe | None:
+    """The plainest configuration there is, with no more context than the text needs."""
+    taken = [trial for trial in lab.trials if trial.phase is Phase.REFERENCE]
+    ctx = min(tokens + _REFERENCE_MARGIN, problem.job.ctx)
+    if not (same := [trial for trial in taken if int(trial.params["ctx"]) >= ctx]):
+        grid = problem.grid
+        # The user's own flags stay, since one such as RoPE scaling changes the answers on purpose.
+        kept = {
+            k: v for k, v in grid.stock.items() if k not in BUILTINS or k in _KEPT_IN_THE_REFERENCE
+        }
+        thinning = {"nCpuMoe": AUTO} if "nCpuMoe" in grid.stock else {}
+        plain = grid.settle({**kept, **thinning, "devices": like.params.get("devices"), "ctx": ctx})
+        assert plain
+        problem.planner.learn(lab.trials)
+        plan = problem.planner.place(plain)
+        orders = Orders(timed=False, probe_tokens=tokens)
+        same = [lab.run(plan, Phase.REFERENCE, REFERENCE, orders)] if plan.worth_a_boot else []
+    if not (probe := same[0].probe if same else None):
+        lab.listener.warn("No f16 reference could be taken: output is checked for garbage only.")
+    return probe
+
+
+def _is_lossy(params: Params) -> bool:
+    return min(map(kv_bits, _cache(params))) < 8
+
+
+def _cache(params: Params) -> list[str]:
+    return [str(params.get(name, "f16")) for name in _CACHE]
+
+
 def _failed_proofs(lab: Lab) -> list[Trial]:
-    return [t for t in lab.trials if t.phase is Phase.VALIDATE and t.status.lacked_memory]
+    """Without those of a lossy cache, which says nothing about any other configuration."""
+    return [
+        t for t in lab.trials if t.phase is Phase.VALIDATE and t.status.failed and not t.refused
+    ]

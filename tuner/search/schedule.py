@@ -1,55 +1,91 @@
-"""Dividing the time between searching, proving and confirming."""
+"""Dividing the boots and the time between searching, validating and confirming."""
 
 from collections.abc import Sequence
 from statistics import fmean
 
 from tuner.records import Phase, Status, Trial
+from tuner.search import USUAL_TRIALS
 from tuner.search.lab import Problem
+from tuner.search.standings import Standings
+from tuner.workloads.quality import POSITIONS
+from tuner.workloads.speed import checked_tokens
 
-PAIRS = 4
-"""Fixed beforehand: stopping once the interval looks good would make it too narrow."""
-_PAIRS_RESERVED = 3
-_MOST_FOR_PROOFS = 0.5
+PAIRS_WHEN_LATE, FEWEST_PAIRS, MOST_PAIRS = 2, 3, 7
+_MOST_IN_RESERVE = 0.6
+_SHORTEST_PROBE = 512
+_MOST_FOR_FILLS = 0.4
 _DEPTH_EXPONENT = 0.25
 """Prefill slows with depth: a prompt 32 times as long takes about 2.4 times as long per token."""
 
 
-def wants_proof(problem: Problem) -> bool:
+def search_boots(trials: Sequence[Trial]) -> int:
+    return sum(trial.phase is Phase.SEARCH for trial in trials)
+
+
+def may_explore(problem: Problem, trials: Sequence[Trial], leader: Trial) -> bool:
+    """Whether to go on once the likely openings are spent.
+
+    Further boots rarely pay, so that takes a budget above the usual one; and it is kept up for as
+    many boots after the last improvement as that budget has to spare, and then some.
+    """
+    spare = problem.settings.trials - USUAL_TRIALS
+    since_improvement = search_boots([trial for trial in trials if trial.id > leader.id])
+    return spare > 0 and since_improvement < spare + USUAL_TRIALS // 2
+
+
+def probe_tokens(problem: Problem, like: Trial) -> int:
+    """More than two whole batches, since some faults need a batch boundary to show."""
+    ctx, ubatch = problem.job.ctx, int((problem.grid.setting.defaults | like.params)["ub"])
+    return min(max(_SHORTEST_PROBE, 2 * ubatch + 4) + POSITIONS, ctx - checked_tokens(ctx) - 1)
+
+
+def check_s(problem: Problem, like: Trial) -> float:
+    """How long the reference and the check of one configuration's output should take."""
+    reading_s = probe_tokens(problem, like) / like.prefill_tps + 2 * POSITIONS / like.decode_tps
+    return 2 * ((like.boot_s or 0) + reading_s) + checked_tokens(problem.job.ctx) / like.decode_tps
+
+
+def wants_fill(problem: Problem) -> bool:
     return problem.settings.validate_ctx and bool(problem.grid.setting.gpus)
 
 
-def proof_s(problem: Problem, like: Trial) -> float:
-    """How long a boot that fills the context should take."""
-    job = problem.job
+def fill_s(problem: Problem, like: Trial) -> float:
+    job, total = problem.job, problem.settings.total_ctx(problem.job.ctx)
     slowdown: float = (job.ctx / job.prompt_tokens) ** _DEPTH_EXPONENT
-    return like.duration_s + problem.settings.total_ctx(job.ctx) / like.prefill_tps * slowdown
+    decoded = checked_tokens(job.ctx) * total / job.ctx
+    return (total / like.prefill_tps + decoded / like.decode_tps) * slowdown
 
 
-def can_afford_proofs(problem: Problem, like: Trial, budget_s: float) -> bool:
-    return wants_proof(problem) and proof_s(problem, like) <= _MOST_FOR_PROOFS * budget_s
+def can_afford_fill(problem: Problem, like: Trial, budget_s: float) -> bool:
+    return wants_fill(problem) and fill_s(problem, like) <= _MOST_FOR_FILLS * budget_s
 
 
-def reserve_s(problem: Problem, leader: Trial, baseline: Trial | None, budget_s: float) -> float:
-    """The time to hold back from the search."""
-    pair_s = leader.duration_s + baseline.duration_s if baseline else 0
-    reserve = max(leader.duration_s, _PAIRS_RESERVED * pair_s)
-    if can_afford_proofs(problem, leader, budget_s):
-        # One for the finalist, and one for the baseline in case it is kept after all.
-        reserve += min(2 * proof_s(problem, leader), _MOST_FOR_PROOFS * budget_s)
-    return reserve
+def confirm_s(standings: Standings, pairs: int = PAIRS_WHEN_LATE) -> float:
+    leader, baseline = standings.leader, standings.baseline
+    if not (leader and baseline):
+        return leader.latest.duration_s if leader else 0
+    return pairs * (leader.latest.duration_s + baseline.latest.duration_s)
+
+
+def reserve_s(problem: Problem, standings: Standings, budget_s: float) -> float:
+    """The time to hold back from the search: what a result needs, and more if there is more."""
+    if not standings.leader:
+        return 0
+    like = standings.leader.latest
+    filling_s = fill_s(problem, like) if can_afford_fill(problem, like, budget_s) else 0
+    proof_s = check_s(problem, like) + filling_s
+    # The second proof is for the baseline, in case it is kept after all.
+    ample_s = confirm_s(standings, FEWEST_PAIRS + 1) + 2 * proof_s
+    return max(confirm_s(standings) + proof_s, min(ample_s, _MOST_IN_RESERVE * budget_s))
 
 
 def remaining_s(problem: Problem, trials: Sequence[Trial], phase: Phase) -> float | None:
-    """How long the rest will take if the search uses all its boots. None until one has worked."""
-    working = [trial for trial in trials if trial.status is Status.OK]
-    if not working:
+    """How long the rest will take if every boot is used. None until one has worked."""
+    timed = [trial for trial in trials if trial.status is Status.OK and trial.samples]
+    if not timed:
         return None
-    done = [trial.phase for trial in trials]
-    boots = max(1, 2 * PAIRS - done.count(Phase.CONFIRM))
-    if phase is Phase.SEARCH:
-        boots += problem.settings.trials - done.count(Phase.SEARCH)
-    proof = proof_s(problem, working[0]) if wants_proof(problem) and phase != Phase.CONFIRM else 0
-    return (
-        boots * fmean(t.duration_s for t in working if t.phase != Phase.VALIDATE or t is working[0])
-        + proof
-    )
+    boots = max(1, 2 * MOST_PAIRS - sum(trial.phase is Phase.CONFIRM for trial in trials))
+    if phase in (Phase.SEARCH, Phase.RECHECK):
+        boots += problem.settings.trials - search_boots(trials)
+    validation_s = check_s(problem, timed[0]) + fill_s(problem, timed[0]) * wants_fill(problem)
+    return boots * fmean(t.duration_s for t in timed) + validation_s * (phase is not Phase.CONFIRM)

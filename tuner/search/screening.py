@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tuner.placement.planner import Plan
 from tuner.records import Candidate, Trial
+from tuner.search.standings import refusal_of
 from tuner.space.grid import PLACEMENT_KNOBS, Grid
 from tuner.space.knobs import AUTO
 
@@ -17,10 +18,9 @@ def objection(
     """Why the plan is pointless after the earlier candidates, if it is."""
     if _is_repeat(plan, grid, earlier):
         return REPEAT
-    stated = (grid.setting.defaults | plan.params).items()
-    for trial in earlier:
-        if isinstance(trial, Trial) and trial.refused and trial.refused.items() <= stated:
-            return f"was refused in trial {trial.id}"
+    refusals = [each for each in earlier if isinstance(each, Trial) and each.refused]
+    if refusal := refusal_of(plan.params, grid, refusals):
+        return f"was refused in trial {refusal.id}"
     if not plan.worth_a_boot:
         return f"needs {plan.excess_mib} MiB more than the limit on {plan.limit}"
     if leader and _cannot_win(plan, leader):
@@ -28,14 +28,14 @@ def objection(
     return None
 
 
-def lacked_memory(candidate: Candidate) -> bool:
-    return isinstance(candidate, Trial) and candidate.status.lacked_memory
+def _lacked_memory(candidate: Candidate) -> bool:
+    return isinstance(candidate, Trial) and candidate.lacked_memory
 
 
 def _is_repeat(plan: Plan, grid: Grid, earlier: Sequence[Candidate]) -> bool:
     """The same params; or the same choices placed anew, with no more of the model on the GPUs."""
     params, choices = grid.identity(plan.params), grid.identity(plan.choices)
-    too_large = {grid.identity(other.params) for other in earlier if lacked_memory(other)}
+    too_large = {grid.identity(other.params) for other in earlier if _lacked_memory(other)}
     for other in earlier:
         if (theirs := grid.identity(other.params)) == params:
             return True
@@ -51,7 +51,10 @@ def _is_repeat(plan: Plan, grid: Grid, earlier: Sequence[Candidate]) -> bool:
 
 def _cannot_win(plan: Plan, leader: Candidate) -> bool:
     """Whatever stays on the CPU slows every token, by more than any other knob wins back."""
-    deliberate = plan.choices.get("moeCacheMib") or any(
+    trades_memory = any(
+        plan.choices.get(name) != leader.choices.get(name) for name in ("moeCacheMib", "specType")
+    )
+    deliberate = trades_memory or any(
         plan.choices.get(name, AUTO) not in (AUTO, 0) for name in PLACEMENT_KNOBS[1:]
     )
     if deliberate or plan.by_llama_cpp or plan.choices["ngl"] != AUTO:

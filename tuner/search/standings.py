@@ -3,15 +3,16 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
-from tuner.records import Phase, Status, Trial
+from tuner.records import Objective, Params, Phase, Trial
 from tuner.search.lab import Problem
-from tuner.space.grid import Identity
+from tuner.search.speeds import Entry, Speeds
+from tuner.space.grid import Grid
 from tuner.space.knobs import kv_bits
 
 TIE = 0.02
-"""Decode speeds this close are the same speed."""
-PREFILL_TIE = 0.05
-"""Wider, because a boot times its prefill only once."""
+"""Scores this close are the same score."""
+SECOND_TIE = 0.05
+"""For the speed that breaks a tie. Wider, because a boot times its prefill only once."""
 _HEADROOM_TIE_MIB = 256
 
 
@@ -23,59 +24,84 @@ class Standings:
         eligible: Callable[[Trial], bool] = lambda _: True,
     ) -> None:
         self._problem = problem
+        self._for_decode = problem.settings.objective is Objective.DECODE
         self.trials = trials
-        identities = [problem.grid.identity(trial.params) for trial in trials]
-        self.tried: set[Identity] = set(identities)
-        pairs = list(zip(identities, trials, strict=True))
-        unreliable = {identity for identity, trial in pairs if trial.status.failed}
-        first_boots: dict[Identity, Trial] = {}
-        for identity, trial in pairs:
-            if trial.status is Status.OK and identity not in unreliable:
-                first_boots.setdefault(identity, trial)
-        self.baseline = next((t for t in first_boots.values() if t.phase is Phase.BASELINE), None)
+        self.speeds = Speeds(problem, trials)
+        grid = problem.grid
+        unreliable = {grid.identity(trial.params) for trial in trials if trial.status.failed}
+        baselines = {grid.identity(t.params) for t in trials if t.phase is Phase.BASELINE}
+        refusals = [trial for trial in trials if trial.refused]
+        self.entries = {
+            identity: entry
+            for identity, entry in self.speeds.entries().items()
+            if identity not in unreliable
+            and not refusal_of(entry.trial.params, grid, refusals)
+            and (identity in baselines or eligible(entry.trial))
+        }
+        self.baseline = next((self.entries[each] for each in baselines & self.entries.keys()), None)
         """None if it has failed, in any phase."""
-        self._working = [t for t in first_boots.values() if t is self.baseline or eligible(t)]
 
     @cached_property
-    def leader(self) -> Trial | None:
-        tied = [trial for trial in self._working if not self.sacrifices_prefill(trial)]
-        tied = _near_best(tied, lambda trial: trial.decode_tps, TIE)
-        tied = _near_best(tied, lambda trial: trial.prefill_tps, PREFILL_TIE)
+    def leader(self) -> Entry | None:
+        tied = [entry for entry in self.entries.values() if not self.sacrifices_prefill(entry)]
+        tied = _near_best(tied, lambda entry: entry.score, TIE)
+        tied = _near_best(tied, self.second_speed, SECOND_TIE)
+        tied = _near_best(tied, lambda entry: entry.score, TIE / 2)
         return min(tied, key=self._tie_break, default=None)
 
     @property
-    def finalist(self) -> Trial | None:
+    def finalist(self) -> Entry | None:
         """The leader if it has a case for replacing the baseline; otherwise the baseline."""
         leader, baseline = self.leader, self.baseline
         if not (leader and baseline):
             return leader
-        faster = leader.decode_tps >= (1 + TIE) * baseline.decode_tps
-        reads_faster = leader.prefill_tps >= (1 + PREFILL_TIE) * baseline.prefill_tps
-        return leader if faster or reads_faster else baseline
+        faster = leader.score >= (1 + TIE) * baseline.score
+        reads_faster = leader.prefill_tps >= (1 + SECOND_TIE) * baseline.prefill_tps
+        return leader if faster or (reads_faster and self._for_decode) else baseline
 
-    def sacrifices_prefill(self, trial: Trial) -> bool:
-        """Whether it more than halves the baseline's prefill, for a smaller gain in decode."""
+    def second_speed(self, entry: Entry) -> float:
+        for_prefill = self._problem.settings.objective is Objective.PREFILL
+        return entry.decode_tps if for_prefill else entry.prefill_tps
+
+    def sacrifices_prefill(self, entry: Entry) -> bool:
+        """Whether it more than halves the baseline's prefill, for a smaller gain in the score."""
         if not self.baseline or self._problem.settings.allow_slow_prefill:
             return False
-        loss = self.baseline.prefill_tps / trial.prefill_tps
-        return loss > max(2, trial.decode_tps / self.baseline.decode_tps)
+        loss = self.baseline.prefill_tps / entry.prefill_tps
+        blind = self._problem.settings.objective in (Objective.DECODE, Objective.THROUGHPUT)
+        return blind and loss > max(2, entry.score / self.baseline.score)
 
-    def held_back(self) -> Trial | None:
-        """The fastest trial, if only the prefill guard keeps it from leading."""
-        fastest = max(self._working, key=lambda trial: trial.decode_tps, default=None)
+    def held_back(self) -> Entry | None:
+        """The fastest configuration, if only the prefill guard keeps it from leading."""
+        fastest = max(self.entries.values(), key=lambda entry: entry.score, default=None)
         if fastest and self.leader and self.sacrifices_prefill(fastest):
-            return fastest if fastest.decode_tps > (1 + TIE) * self.leader.decode_tps else None
+            return fastest if fastest.score > (1 + TIE) * self.leader.score else None
         return None
 
-    def _tie_break(self, trial: Trial) -> tuple[float, int, int, int]:
+    def _tie_break(self, entry: Entry) -> tuple[float, int, int, float]:
         """KV precision, then headroom, then the fewest departures from the defaults."""
-        grid = self._problem.grid
+        grid, trial = self._problem.grid, entry.trial
         precision = sum(kv_bits(trial.params.get(name, "f16")) for name in ("ctk", "ctv"))
         headroom = min((peak.free or 0 for peak in trial.vram), default=0) // _HEADROOM_TIE_MIB
         departures = len(grid.identity(trial.choices) - grid.identity(grid.stock))
-        return -precision, -headroom, departures, trial.id
+        return -precision, -headroom, departures, -entry.score
 
 
-def _near_best(trials: list[Trial], speed: Callable[[Trial], float], tie: float) -> list[Trial]:
-    best = max(map(speed, trials), default=0)
-    return [trial for trial in trials if speed(trial) >= (1 - tie) * best]
+def refusal_of(params: Params, grid: Grid, trials: Sequence[Trial]) -> Trial | None:
+    """The trial that showed some of these values to be unusable.
+
+    A KV type that damages the output stands for every type with no more bits.
+    """
+    stated = grid.setting.defaults | params
+    for trial in trials:
+        if trial.refused and trial.refused.items() <= stated.items():
+            return trial
+        lossy = trial.refused if trial.kl is not None else {}
+        if lossy and all(kv_bits(stated[name]) <= kv_bits(kind) for name, kind in lossy.items()):
+            return trial
+    return None
+
+
+def _near_best(entries: list[Entry], speed: Callable[[Entry], float], tie: float) -> list[Entry]:
+    best = max(map(speed, entries), default=0)
+    return [entry for entry in entries if speed(entry) >= (1 - tie) * best]

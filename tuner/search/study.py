@@ -10,7 +10,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from tuner.records import Params, Progress, Settings, Status, Trial, Value
+from tuner.records import Params, Phase, Progress, Settings, Status, Trial, Value
 from tuner.runners import Watch
 from tuner.search.pruning import SLOWEST_PACE, pace, slowness
 from tuner.space.grid import Grid, Point
@@ -39,7 +39,8 @@ class Study:
             pruner=optuna.pruners.ThresholdPruner(lower=SLOWEST_PACE),
         )
         for trial in trials:
-            self._tell(self._ask_for(trial.choices), trial)
+            if trial.phase in (Phase.BASELINE, Phase.SEARCH, Phase.RECHECK):
+                self._tell(self._ask_for(trial.choices), trial)
 
     def suggest(self) -> Point:
         """The sampler's choice. It may be invalid or a repeat, so it is not yet a trial."""
@@ -68,7 +69,7 @@ class Study:
         # TPE learns nothing from a FAIL, so a failure is a pruned trial that broke a constraint.
         handle.set_constraint("works", float(trial.status.failed))
         if trial.status is Status.OK:
-            self.optuna.tell(handle, trial.decode_tps)
+            self.optuna.tell(handle, trial.score(self._settings.objective))
         else:
             self.optuna.tell(handle, state=TrialState.PRUNED)
 

@@ -88,7 +88,7 @@ class Document:
             name, flag = self._name_and_flag(key)
         elif fold(name) in SPELLINGS:
             raise self.error(key, f"{name} is a built-in knob's name.", "Name this one otherwise.")
-        parse = builtin.parse if builtin else _as_typed
+        parse = builtin.parse if builtin else as_typed
         values = [
             self._parse(node, name, text, parse) for node, text in self._texts(entry, fields, name)
         ]
@@ -186,7 +186,7 @@ def _target(knob: Knob) -> str:
     return knob.flag or knob.env or knob.name
 
 
-def _as_typed(text: str) -> Value:
+def as_typed(text: str) -> Value:
     """A number where that loses nothing, so that the server receives exactly what was written."""
     if re.fullmatch(r"0|-?[1-9]\d{0,17}", text):
         return int(text)

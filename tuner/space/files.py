@@ -8,6 +8,7 @@ import yaml
 from tuner.errors import BadInput, did_you_mean
 from tuner.space.entries import Document, dump_knob
 from tuner.space.knobs import Space
+from tuner.text import read_text
 
 SPACE_VERSION = 1
 MAX_FILE_BYTES = 64 * 1024
@@ -66,7 +67,7 @@ def _read(path: Path, *, from_preset: bool) -> Space:
         if name not in preset_names():
             raise document.error(
                 parent,
-                f"there is no preset named {name}.",
+                f"there is no preset named {name!r}.",
                 did_you_mean(name, preset_names()) + f"They are {', '.join(preset_names())}.",
             )
         inherited = load_preset(name)
@@ -78,20 +79,13 @@ def _read(path: Path, *, from_preset: bool) -> Space:
 def _compose(path: Path) -> yaml.Node:
     """The file as nodes, which keep their line numbers and leave `on` and `0.10` as typed."""
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise BadInput(
-                f"{path} is larger than the {MAX_FILE_BYTES // 1024} KiB allowed a search space.",
-                "Check the path, or write long lists as {min, max, step}.",
-            )
-        root: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
-    except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}.", "Check --space.") from error
+        # Text copied from a web page has non-breaking spaces, which YAML takes for letters.
+        text = read_text(path, MAX_FILE_BYTES).replace("\xa0", " ")
+        root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(path, error) from error
     except yaml.YAMLError as error:
-        raise BadInput(f"{path} is not UTF-8 or UTF-16 text.", "Save it as UTF-8.") from error
+        raise BadInput(f"{path} holds control characters.", "Remove them.") from error
     except RecursionError as error:
         raise BadInput(f"{path} is nested too deeply.", "Check its brackets.") from error
     if root is None:

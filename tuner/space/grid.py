@@ -1,13 +1,13 @@
 """A search space on one machine for one model: which points are valid, and which are the same."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from itertools import combinations, islice, product
 
 from tuner.errors import BadInput
 from tuner.records import Gpu, Params, Value
-from tuner.space.knobs import ALL_LAYERS, AUTO, BUILTINS, PACKED, Knob, Space, kv_bits
-from tuner.space.layers import layer_counts, parse_shares
+from tuner.space.knobs import ALL_LAYERS, AUTO, Space, kv_bits
+from tuner.space.layers import format_shares, layer_counts, parse_shares
+from tuner.space.setting import Setting
 
 Point = Mapping[str, Value | None]
 Identity = frozenset[tuple[str, object]]
@@ -17,48 +17,39 @@ PLACEMENT_KNOBS = ("tensorSplit", "ngl", "nCpuMoe", "nCpuFfn")
 _NEIGHBOURS_EXAMINED = 5000
 
 
-@dataclass(frozen=True)
-class Setting:
-    """What the meaning of a knob depends on."""
-
-    total_ctx: int
-    layers: int
-    has_experts: bool
-    gpus: Sequence[Gpu]
-    cores: int
-    threads: int
-    defaults: Params
-    """The build's value for each knob that it has and that has a default."""
-
-    def gives_effect_to(self, knob_name: str) -> bool:
-        if knob_name in ("devices", "splitMode", "tensorSplit"):
-            return len(self.gpus) > 1
-        if knob_name in ("nCpuMoe", "moeCacheMib", "nCpuFfn"):
-            return bool(self.gpus) and self.has_experts == (knob_name != "nCpuFfn")
-        return bool(self.gpus) or knob_name != "ngl"
-
-
 class Grid:
     def __init__(self, space: Space, setting: Setting) -> None:
         self.setting = setting
+        # The search asks about every earlier trial again before each boot.
+        self._settled: dict[object, Params | None] = {}
+        self._identities: dict[object, Identity] = {}
         knobs = [knob for knob in space.values() if setting.gives_effect_to(knob.name)]
         for knob in knobs:
-            self._check_gpus(knob)
-        values = {knob.name: self._expand(knob) for knob in knobs}
+            setting.check_gpus(knob)
+        values = {knob.name: setting.values_of(knob) for knob in knobs}
+        self._origins = {knob.name: knob.origin for knob in knobs if not knob.from_preset}
+        if "ub" in values and "ub" not in self._origins and None not in values.get("b", [None]):
+            largest_batch = max(int(batch or 0) for batch in values["b"])
+            fitting = tuple(ub for ub in values["ub"] if int(ub or 0) <= largest_batch)
+            values["ub"] = fitting or (None,)  # A preset gives way to the user's small b.
         self.choices = {name: options for name, options in values.items() if len(options) > 1}
         self.pins = {name: options[0] for name, options in values.items() if len(options) == 1}
         self.stock = self._stock()
         """The build's defaults, but for the pinned knobs."""
+        self.baseline = self._baseline()
+        """None if the user's is invalid."""
+        self.written = set(self._origins)
+        """The knobs that the user wrote, and so expects to see tried."""
 
     def settle(self, point: Point) -> Params | None:
         """The point as a configuration that the server can run, or None if it is invalid."""
-        params = {name: value for name, value in point.items() if value is not None}
-        self._settle_gpus(params)
-        if self._settle_batches(params) and self._settle_attention(params):
-            shares = parse_shares(params.get("tensorSplit"))
-            if shares is None or len(shares) == len(self.gpus_of(params)):
-                return params
-        return None
+        if (key := tuple(point.items())) not in self._settled:
+            params = {name: value for name, value in point.items() if value is not None}
+            self._settle_gpus(params)
+            if "draft" not in str(params.get("specType")) and "draftMax" in self.choices:
+                params.pop("draftMax", None)
+            self._settled[key] = None if self._conflict(params) else params
+        return self._settled[key]
 
     def effect(self, params: Params) -> dict[str, object]:
         """What the server will do with the params, after its defaults and its silent clamps."""
@@ -78,7 +69,9 @@ class Grid:
 
     def identity(self, params: Params) -> Identity:
         """Equal for configurations that make the server do the same thing."""
-        return frozenset(self.effect(params).items())
+        if (key := tuple(params.items())) not in self._identities:
+            self._identities[key] = frozenset(self.effect(params).items())
+        return self._identities[key]
 
     def point_of(self, params: Params) -> dict[str, Value | None]:
         """The value of each searched knob that has the params' effect, where there is one."""
@@ -117,16 +110,47 @@ class Grid:
         by_number = {str(gpu.number): gpu for gpu in self.setting.gpus}
         return [by_number[number] for number in str(params["devices"]).split(",")]
 
+    def _conflict(self, params: Params) -> tuple[tuple[str, ...], str] | None:
+        """Supply what the params' values need, or name the knobs that prevent it and the rule."""
+        if not self._settle_batches(params):
+            return ("ub", "b"), "ub must not exceed b"
+        if not self._settle_attention(params):
+            needy = "splitMode" if params.get("splitMode") == "tensor" else "ctv"
+            return (needy, "flashAttn"), f"{needy} {params[needy]} needs flashAttn on"
+        shares, count = parse_shares(params.get("tensorSplit")), len(self.gpus_of(params))
+        if shares and len(shares) != count:
+            return ("tensorSplit", "devices"), f"tensorSplit needs {count} shares, one for each GPU"
+        return None
+
     def _stock(self) -> Params:
-        stock = self.settle({**self._solved(), **self.pins})
-        if stock is None or next(self.outward_from(self.around(stock)), None) is None:
-            pinned = ", ".join(f"{k}={v}" for k, v in self.pins.items() if v not in (None, AUTO))
-            raise BadInput(
-                f"No valid configuration is left by the search space and its pins ({pinned}).",
-                "ub must not exceed b, a quantized ctv or splitMode tensor needs flashAttn on, "
-                "and tensorSplit needs one share for each GPU.",
+        pinned = {**self._solved(), **self.pins}
+        stock = self.settle(pinned)
+        if stock and next(self.outward_from(self.around(stock)), None):
+            return stock
+        point = self.around(stock) if stock else pinned
+        params = {name: value for name, value in point.items() if value is not None}
+        names, rule = self._conflict(params) or ((), "the knobs contradict each other")
+        places = " and ".join(dict.fromkeys(self._origins[n] for n in names if n in self._origins))
+        raise BadInput(
+            f"No valid configuration is left by {places}: {rule}.", "Change one of them."
+        )
+
+    def _baseline(self) -> Params | None:
+        theirs = self.setting.baseline or {}
+        pinned = {k: v for k, v in self.pins.items() if v not in (None, AUTO)}
+        params = self._solved() | {
+            k: v for k, v in theirs.items() if self.setting.gives_effect_to(k)
+        }
+        if any(theirs.get(name, AUTO) != AUTO for name in (*PLACEMENT_KNOBS, "overrideTensor")):
+            # Once any of the placement is given, llama.cpp fits none of the rest.
+            free = format_shares([max(1, gpu.device.free_mib) for gpu in self.setting.gpus])
+            unfitted: Params = {"ngl": ALL_LAYERS, "nCpuMoe": 0, "tensorSplit": free}
+            params = {k: unfitted.get(k, v) if v == AUTO else v for k, v in params.items()}
+        if "ub" in params and "ub" not in pinned:  # The server clamps it without a word.
+            params["ub"] = min(
+                int(params["ub"]), int((self.setting.defaults | params | pinned)["b"])
             )
-        return stock
+        return self.settle(params | pinned) if theirs else self.stock
 
     def _solved(self) -> Params:
         """Placement is always stated, so that the server never chooses it at launch."""
@@ -134,41 +158,6 @@ class Grid:
             return {"ngl": 0}
         names = ["tensorSplit", "ngl", *({"nCpuMoe"} & self.setting.defaults.keys())]
         return {name: AUTO for name in names if self.setting.gives_effect_to(name)}
-
-    def _check_gpus(self, knob: Knob) -> None:
-        numbers = [str(gpu.number) for gpu in self.setting.gpus]
-        for value in knob.values:
-            if knob.name == "tensorSplit" and len(parse_shares(value) or numbers) > len(numbers):
-                raise BadInput(
-                    f"{knob.origin}: tensorSplit {value} has more shares than there are GPUs.",
-                    f"Give {len(numbers)}, one for each of GPUs {', '.join(numbers)}.",
-                )
-            named = knob.name == "devices" and value not in (None, AUTO)
-            if named and not set(str(value).split(",")) <= set(numbers):
-                raise BadInput(
-                    f"{knob.origin}: devices {value} names a GPU that this run does not have.",
-                    f"Choose among {', '.join(numbers)}, or change --gpus.",
-                )
-
-    def _expand(self, knob: Knob) -> tuple[Value | None, ...]:
-        if AUTO not in knob.values or knob.name not in BUILTINS:
-            return knob.values
-        automatic = self._automatic(knob.name)
-        values = (each for v in knob.values for each in (automatic if v == AUTO else [v]))
-        return tuple(dict.fromkeys(values))
-
-    def _automatic(self, name: str) -> Sequence[Value | None]:
-        gpus, threads = self.setting.gpus, self.setting.threads
-        cores = min(self.setting.cores, threads)
-        if name == "t":
-            counts = {max(1, cores // 2), max(1, cores * 3 // 4), cores, threads}
-            return [None, *sorted(counts - {self.setting.defaults["t"]})]
-        if name == "tb":
-            return [None, *sorted({cores, threads})]
-        if name == "devices":
-            return [None, *_gpu_subsets(gpus)]
-        unlike = len({gpu.device.description for gpu in gpus}) > 1
-        return [AUTO, PACKED] if name == "tensorSplit" and unlike else [AUTO]
 
     def _settle_gpus(self, params: Params) -> None:
         if len(self.gpus_of(params)) < 2:
@@ -204,14 +193,3 @@ class Grid:
         if known.get("splitMode", "layer") == "layer" and isinstance(ngl, int):
             return {"tensorSplit": layer_counts(self.setting.layers, ngl, shares)}
         return {"tensorSplit": tuple(round(share / sum(shares), 4) for share in shares)}
-
-
-def _gpu_subsets(gpus: Sequence[Gpu]) -> list[str]:
-    """Fewer GPUs, which spares transfers or a slow card; and unlike cards the other way round."""
-    largest_first = sorted(gpus, key=lambda gpu: -gpu.device.total_mib)
-    subsets = [largest_first[:count] for count in (1, 2, 4, len(gpus) - 1) if count < len(gpus)]
-    kinds = dict.fromkeys(gpu.device.description for gpu in gpus)
-    if len(kinds) > 1:
-        subsets += [[gpu for gpu in gpus if gpu.device.description == kind] for kind in kinds]
-        subsets.append(list(reversed(gpus)))
-    return list(dict.fromkeys(",".join(str(gpu.number) for gpu in subset) for subset in subsets))

@@ -113,6 +113,11 @@ class Builtin:
 
 
 _LOAD_MODES = ("auto", "none", "mmap", "mlock", "mmap+mlock", "dio")
+DRAFT_MODEL, OWN_MTP, NGRAM = "draft-simple", "draft-mtp", "ngram-mod"
+_SPEC_TYPES = (
+    *("none", DRAFT_MODEL, OWN_MTP, "draft-eagle3", "draft-dflash"),
+    *(NGRAM, "ngram-simple", "ngram-cache", "ngram-map-k", "ngram-map-k4v"),
+)
 _SPLIT_MODES = ("none", "layer", "row", "tensor")
 BUILTINS = {
     knob.name: knob
@@ -134,6 +139,8 @@ BUILTINS = {
         Builtin("nCpuMoe", ("--n-cpu-moe", "-ncmoe"), _or_auto(_count(0))),
         Builtin("nCpuFfn", ("--n-cpu-ffn", "-ncffn"), _or_auto(_count(0))),
         Builtin("moeCacheMib", ("--moe-cache-mib",), _count(0)),
+        Builtin("specType", ("--spec-type",), str.lower, _SPEC_TYPES),
+        Builtin("draftMax", ("--spec-draft-n-max", "--draft-max", "--draft-n"), _count(1)),
         Builtin("loadMode", ("--load-mode", "-lm"), str.lower, _LOAD_MODES),
         Builtin("defragThold", ("--defrag-thold", "-dt"), _fraction),
     )

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from tuner import system
 from tuner.errors import BadInput
-from tuner.records import FORMAT_VERSION, Boot, Final, Job, Manifest, Record, Trial
+from tuner.records import FORMAT_VERSION, Boot, Final, Job, Manifest, Prompt, Record, Texts, Trial
 from tuner.space.files import dump_space, load_space
 from tuner.space.knobs import Space
 from tuner.store.files import append_trial, recover_trials, replace_file
@@ -21,7 +21,8 @@ _LOCK = ".lock"
 _MANIFEST = "run.json"
 _JOURNAL = "trials.jsonl"
 _IN_FLIGHT = "in-flight.json"
-_PROMPT = "prompt.txt"
+_PROMPTS = "prompts.jsonl"
+_CHECK_TEXT = "check.txt"
 
 
 class InFlight(Record):
@@ -40,8 +41,12 @@ class RunFolder:
         self.trials, self.was_torn = recover_trials(path / _JOURNAL)
 
     @property
-    def prompt(self) -> str:
-        return (self.path / _PROMPT).read_text(encoding="utf-8")
+    def texts(self) -> Texts:
+        lines = (self.path / _PROMPTS).read_bytes().splitlines()
+        return Texts(
+            prompts=[Prompt.model_validate_json(line) for line in lines],
+            check=(self.path / _CHECK_TEXT).read_text(encoding="utf-8"),
+        )
 
     def space(self, job: Job) -> Space:
         return load_space(str(_file_for(self.path, self.manifest, job, "space.yaml")))
@@ -116,14 +121,14 @@ def check_unused(path: Path) -> None:
 
 @contextlib.contextmanager
 def create_run(
-    path: Path, manifest: Manifest, spaces: Mapping[str, Space], prompt: str
+    path: Path, manifest: Manifest, spaces: Mapping[str, Space], texts: Texts
 ) -> Iterator[RunFolder]:
     with contextlib.ExitStack() as stack:
         try:
             path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(_locked(path))
             check_unused(path)
-            _populate(path, manifest, spaces, prompt)
+            _populate(path, manifest, spaces, texts)
         except OSError as error:
             raise _unwritable(path, error) from error
         yield RunFolder(path, manifest)
@@ -136,13 +141,15 @@ def open_run(path: Path) -> Iterator[RunFolder]:
         yield RunFolder(path, manifest)
 
 
-def _populate(path: Path, manifest: Manifest, spaces: Mapping[str, Space], prompt: str) -> None:
+def _populate(path: Path, manifest: Manifest, spaces: Mapping[str, Space], texts: Texts) -> None:
     """The manifest is written last: a folder that has one is whole."""
     files = {
         _file_for(path, manifest, job, "space.yaml"): dump_space(spaces[job.model])
         for job in manifest.jobs
     }
-    files |= {path / _PROMPT: prompt, path / _JOURNAL: "", path / _MANIFEST: _json(manifest)}
+    prompts = "".join(prompt.model_dump_json() + "\n" for prompt in texts.prompts)
+    files |= {path / _PROMPTS: prompts, path / _CHECK_TEXT: texts.check}
+    files |= {path / _JOURNAL: "", path / _MANIFEST: _json(manifest)}
     try:
         (path / "logs").mkdir()
         for file, text in files.items():

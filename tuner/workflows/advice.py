@@ -6,6 +6,7 @@ from tuner.errors import BadInput, TuneError
 from tuner.placement.planner import Plan
 from tuner.progress import Listener
 from tuner.records import Job, Status, Trial
+from tuner.report.phrases import allowance
 from tuner.search.lab import Problem
 from tuner.search.openings import trades
 from tuner.space.knobs import AUTO, Knob, Space
@@ -18,7 +19,8 @@ _REMEDIES = {
     Status.UNSUPPORTED: "Remove the setting that it names, or use another build of llama.cpp.",
     Status.CRASHED: "Check the model and the flags after -- by running the log's first line.",
     Status.TIMEOUT: "Check the GPU driver and the disk, or try another build of llama.cpp.",
-    Status.BAD_OUTPUT: "Remove any flag after -- that limits the output, or try another build.",
+    Status.BAD_OUTPUT: "Check the model file and the flags after --, or try another build.",
+    Status.OVER_LIMIT: "Raise --max-ttft, or lower --prompt-tokens.",
 }
 
 
@@ -30,7 +32,9 @@ def explain_failure(site: Site, prepared: Prepared, space: Space, folder: RunFol
     if failed:
         log = folder.logs / f"{failed[-1].id:04}.log"
         cause += f" Trial {failed[-1].id}: {str(failed[-1].cause).rstrip('.')} (see {log})."
-    if failed and not failed[-1].status.lacked_memory:
+    if lossy := [trial.kl for trial in failed if trial.kl and trial.status is Status.BAD_OUTPUT]:
+        return TuneError(cause, f"What fits changes the output. {allowance(min(lossy))}")
+    if failed and not failed[-1].lacked_memory:
         return TuneError(cause, _REMEDIES[failed[-1].status])
     return TuneError(cause, memory_advice(site, prepared.problem, space, trials))
 
@@ -62,7 +66,7 @@ def memory_advice(site: Site, problem: Problem, space: Space, trials: Sequence[T
         return f"{shortfall} It should fit with {' or with '.join(options)}."
     return (
         f"{shortfall} No context or KV type makes up for that: use a smaller quantization, "
-        "free some memory, or relax --headroom and --vram-limit."
+        "free some memory, choose other --gpus, or relax --headroom and --vram-limit."
     )
 
 
@@ -70,7 +74,7 @@ def _leanest(problem: Problem, trials: Sequence[Trial]) -> Plan:
     grid = problem.grid
     problem.planner.learn(trials)
     centre = grid.around(grid.stock)
-    choices = [grid.settle({**centre, **move}) for move in trades(problem, centre)[:1]]
+    choices = [grid.settle({**centre, **move}) for move in trades(problem, centre, trials)[:2]]
     plans = [problem.planner.place(each) for each in (grid.stock, *filter(None, choices))]
     return min(plans, key=lambda plan: plan.excess_mib)
 

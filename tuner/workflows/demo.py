@@ -1,5 +1,6 @@
 """The main job on a small real model, with nothing else installed."""
 
+import time
 from dataclasses import replace
 
 from tuner.progress import Listener
@@ -23,4 +24,5 @@ def demo_request(request: Request, listener: Listener) -> Request:
         prompt_tokens=request.prompt_tokens or min(_PROMPT_TOKENS, ctx // 2),
         gen_tokens=request.gen_tokens or min(_GEN_TOKENS, ctx // 4),
         time_s=request.time_s or _TIME_S,
+        started=time.monotonic(),
     )

@@ -21,13 +21,17 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("llama-launch-tuner", appauthor=False)
 
 
+def installs_server(request: Request) -> bool:
+    return (request.server or "").partition("=")[0].lower() == CONDA_FORGE
+
+
 def provide_server(request: Request, listener: Listener) -> str | None:
     """--server as a path, installing it first if it names conda-forge."""
-    channel, named, build = (request.server or "").partition("=")
-    if channel.lower() != CONDA_FORGE:
+    if not installs_server(request):
         return request.server
     from tuner.llamacpp.conda import install_server
 
+    _, named, build = str(request.server).partition("=")
     cpu_only = request.gpus.strip().lower() == "none"
     with _writing_to_cache():
         folder = install_server(

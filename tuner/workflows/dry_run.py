@@ -9,8 +9,9 @@ from tuner.placement.planner import Plan
 from tuner.progress import Listener
 from tuner.records import Manifest, Preview
 from tuner.search.labels import BASELINE, label_of
-from tuner.search.openings import baseline_plan, openings
+from tuner.search.openings import Openings, baseline_plan
 from tuner.search.screening import REPEAT, objection
+from tuner.search.standings import Standings
 from tuner.workflows.advice import memory_advice
 from tuner.workflows.inspection import inspect
 from tuner.workflows.preparation import Prepared, choose_space, prepare
@@ -31,11 +32,11 @@ class DryRun:
 
 
 def dry_run(request: Request, listener: Listener) -> DryRun:
-    site, chosen, pins = inspect(request, listener)
+    site, wishes = inspect(request, listener)
     check_neighbours(site.manifest.hardware.gpus, site.cards, listener, allow_busy=True)
     previews, advice = [], {}
     for job in site.manifest.jobs:
-        space = choose_space(site, job, chosen, pins)
+        space = choose_space(site, job, wishes)
         prepared = prepare(site, job, space, listener)
         found = _previews(prepared)
         if all(preview.reason for preview in found):
@@ -48,13 +49,14 @@ def dry_run(request: Request, listener: Listener) -> DryRun:
 def _previews(prepared: Prepared) -> list[Preview]:
     """The openings as they would go if the configuration with the most on the GPUs stayed ahead."""
     problem, grid = prepared.problem, prepared.problem.grid
-    baseline = baseline_plan(problem)
-    first = islice(openings(problem, [], baseline), _PLACEMENT_OPENINGS)
-    fitting = [plan for plan in (baseline, *first) if not plan.excess_mib]
-    leader = min(fitting, key=lambda plan: plan.estimate.offloaded, default=baseline)
+    baseline, standings = baseline_plan(problem), Standings(problem, [])
+    start = baseline or problem.planner.place(grid.stock)
+    first = islice(Openings(problem, standings, start).likely(), _PLACEMENT_OPENINGS)
+    fitting = [plan for plan in (start, *first) if not plan.excess_mib]
+    leader = min(fitting, key=lambda plan: plan.estimate.offloaded, default=start)
     seen: list[Plan] = []
     previews = []
-    for plan in (baseline, *openings(problem, [], leader)):
+    for plan in (start, *Openings(problem, standings, leader).likely()):
         reason = objection(plan, grid, seen, None if plan is baseline else leader)
         if reason == REPEAT:
             continue

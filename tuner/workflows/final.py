@@ -1,17 +1,22 @@
 """The FINAL record."""
 
-from tuner.records import Final, Job
+from collections.abc import Sequence
+
+from tuner.records import Final, Objective, Trial
 from tuner.search.confirm import Outcome
+from tuner.search.lab import Problem
 from tuner.search.labels import BASELINE, FINAL
-from tuner.store.results import summarise
+from tuner.search.standings import Standings
+from tuner.store.results import peak_vram, summarise
 
 
-def final_record(outcome: Outcome, job: Job) -> Final:
+def final_record(problem: Problem, outcome: Outcome, trials: Sequence[Trial]) -> Final:
+    job, objective = problem.job, problem.settings.objective
+    held_back = Standings(problem, trials).held_back()
     boots, proof = outcome.boots, outcome.proof
     fields = dict(summarise(boots, FINAL))
     if proof:  # The peak that matters in service is the one at full context.
-        fullest = summarise([*boots, proof], FINAL)
-        fields |= {"vram": fullest.vram, "vram_total": fullest.vram_total}
+        fields["vram"], fields["vram_total"] = peak_vram([*boots, proof])
     at_depth = proof.full_context if proof else None
     return Final(
         **fields,
@@ -21,6 +26,11 @@ def final_record(outcome: Outcome, job: Job) -> Final:
         full_context_tps=round(at_depth.decode_tps, 2) if at_depth else None,
         verdict=outcome.verdict,
         baseline=summarise(outcome.baseline_boots, BASELINE) if outcome.baseline_boots else None,
-        decode_gain=outcome.decode_gain,
-        prefill_gain=outcome.prefill_gain,
+        kl=proof.kl if proof else None,
+        objective=objective,
+        gain=outcome.gains.get(objective),
+        decode_gain=outcome.gains.get(Objective.DECODE),
+        prefill_gain=outcome.gains.get(Objective.PREFILL),
+        could_have_missed=outcome.could_have_missed,
+        held_back=summarise([held_back.trial], held_back.trial.label) if held_back else None,
     )

@@ -8,7 +8,7 @@ from tuner.llamacpp.build import fingerprint
 from tuner.llamacpp.flags import with_derived
 from tuner.progress import Listener
 from tuner.records import Boot, Candidate, Phase, Trial
-from tuner.runners import Runner, Watch
+from tuner.runners import Orders, Runner
 from tuner.search.schedule import remaining_s
 from tuner.search.standings import Standings
 from tuner.store.folder import RunFolder
@@ -39,9 +39,7 @@ class RecordingLab:
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
-    def run(
-        self, candidate: Candidate, phase: Phase, label: str, watch: Watch | None = None
-    ) -> Trial:
+    def run(self, candidate: Candidate, phase: Phase, label: str, orders: Orders) -> Trial:
         boot = Boot(
             id=self._folder.next_id(),
             model=self._problem.job.model,
@@ -58,9 +56,10 @@ class RecordingLab:
         expected_s = remaining_s(self._problem, self.trials, phase)
         self.listener.trial_started(boot, min(self.seconds_left(), expected_s or float("inf")))
         with self._folder.in_flight(boot):
-            trial = self._runner.measure(boot, watch)
+            trial = self._runner.measure(boot, orders)
             self._folder.add(trial)
-        self.listener.trial_finished(trial, Standings(self._problem, self.trials).leader)
+        leader = Standings(self._problem, self.trials).leader
+        self.listener.trial_finished(trial, leader.trial if leader else None)
         return trial
 
     def _unchanged_build(self) -> str:

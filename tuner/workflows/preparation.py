@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from tuner import system
+from tuner.errors import BadInput
 from tuner.gpu.sampler import Meter
-from tuner.llamacpp.adapt import adapt_space, build_defaults
+from tuner.llamacpp.adapt import adapt_space, build_defaults, drafters
 from tuner.llamacpp.flags import Renderer
 from tuner.llamacpp.memory import Memory
 from tuner.llamacpp.model import Model
@@ -14,9 +15,11 @@ from tuner.progress import Listener
 from tuner.records import Job
 from tuner.search.lab import Problem
 from tuner.space.files import load_preset
-from tuner.space.grid import Grid, Setting
-from tuner.space.knobs import Space
+from tuner.space.grid import PLACEMENT_KNOBS, Grid
+from tuner.space.knobs import AUTO, DRAFT_MODEL, Knob, Space
+from tuner.space.setting import Setting
 from tuner.workflows.inspection import Site
+from tuner.workflows.wishes import Wishes
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Prepared:
 def prepare(site: Site, job: Job, space: Space, listener: Listener) -> Prepared:
     manifest, model, options = site.manifest, site.models[job.model], site.build.options
     hardware, settings = manifest.hardware, manifest.request
+    limits = _limits(site)
     setting = Setting(
         total_ctx=settings.total_ctx(job.ctx),
         layers=model.layers,
@@ -38,6 +42,13 @@ def prepare(site: Site, job: Job, space: Space, listener: Listener) -> Prepared:
         cores=hardware.cores,
         threads=hardware.threads,
         defaults=build_defaults(options, hardware.cores),
+        drafters=drafters(
+            options,
+            has_draft=bool(job.draft_path),
+            has_mtp=bool(model.number("nextn_predict_layers")),
+        ),
+        baseline=settings.baseline,
+        room_mib=[limits.budget_mib(index, free) for index, free in enumerate(limits.free_mib)],
     )
     for knob in space.values():
         if not (setting.gives_effect_to(knob.name) or knob.from_preset):
@@ -45,19 +56,31 @@ def prepare(site: Site, job: Job, space: Space, listener: Listener) -> Prepared:
                 f"{knob.name} has no effect with this model and hardware, so it is dropped."
             )
     useful = {name: knob for name, knob in space.items() if setting.gives_effect_to(name)}
+    for knob in useful.values():
+        if knob.name == "specType" and DRAFT_MODEL in knob.values and not job.draft_path:
+            raise BadInput(
+                f"{knob.origin}: {DRAFT_MODEL} needs a draft model.", "Give --draft PATH."
+            )
     adapted = adapt_space(useful, options, manifest.launch.flags, listener)
     grid = Grid(adapted, setting)
     renderer = Renderer(site.build, job, settings, manifest.launch, adapted, grid)
-    limits = _limits(site)
     planner = Planner(grid, Memory(model, renderer), limits)
     return Prepared(Problem(job, settings, grid, planner), model, renderer, limits)
 
 
-def choose_space(site: Site, job: Job, chosen: Space | None, pins: Space) -> Space:
-    """The user's space, or the preset that suits the model and the hardware; then their pins."""
-    if chosen is None:
-        chosen = load_preset(_suitable_preset(site, job, pins))
-    return chosen | pins
+def choose_space(site: Site, job: Job, wishes: Wishes) -> Space:
+    """The user's space, or the preset that suits the model and the hardware; then their pins.
+
+    What their baseline sets and the space does not tune stays as they had it.
+    """
+    space = wishes.space
+    if space is None:
+        space = load_preset(_suitable_preset(site, job, wishes.pins))
+    solved = (*PLACEMENT_KNOBS, "overrideTensor")
+    untuned = {name: knob for name, knob in wishes.baseline_knobs.items() if name not in solved}
+    if job.draft_path and "specType" not in space:
+        space = space | {"specType": Knob("specType", (AUTO,), "--draft")}
+    return untuned | space | wishes.pins
 
 
 def _suitable_preset(site: Site, job: Job, pins: Space) -> str:

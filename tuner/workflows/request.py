@@ -1,7 +1,10 @@
 """A tuning job as the user asked for it, before anything has been checked."""
 
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from tuner.search import USUAL_TRIALS
 
 DEFAULT_CTX = 16 * 1024
 DEFAULT_PROMPT_TOKENS = 4096
@@ -14,12 +17,20 @@ class Request:
     gpus: str = "all"
     server: str | None = None
     ctx: int | None = None
-    parallel: int = 1
+    whole_ctx: bool = False
+    """Without a `ctx`, take all of the model's rather than the default."""
+    parallel: int | None = None
     shared_ctx: bool = False
     prompt_tokens: int | None = None
     gen_tokens: int | None = None
+    prompts: Path | None = None
+    objective: str = "decode"
+    max_ttft_s: float | None = None
+    max_kl: float = 0.01
+    baseline: str | None = None
+    draft: Path | None = None
     space: str | None = None
-    trials: int = 20
+    trials: int = USUAL_TRIALS
     time_s: float | None = None
     headroom_mib: int = 256
     vram_limit_mib: list[int] | None = None
@@ -28,4 +39,6 @@ class Request:
     allow_busy: bool = False
     out: Path | None = None
     seed: int | None = None
+    started: float = field(default_factory=time.monotonic)
+    """When --time began to count."""
     fixed_flags: list[str] = field(default_factory=list)

@@ -69,7 +69,7 @@ def _settle_lost_trial(folder: RunFolder, listener: Listener) -> None:
     boot, host_died = lost.boot, lost.host_boot_id != system.boot_id()
     event = "the host went down" if host_died else "tune was killed"
     described = f"Trial {boot.id} ({boot.label}) was running when {event}."
-    if host_died or boot.phase is Phase.SEARCH:
+    if host_died or boot.phase in (Phase.SEARCH, Phase.RECHECK):
         listener.warn(f"{described} It counts as crashed, and is not tried again.")
         folder.add(Trial(**dict(boot), status=Status.CRASHED, cause=f"{event} while it ran"))
     else:

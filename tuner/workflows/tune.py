@@ -17,17 +17,16 @@ from tuner.records import Final, Job, Manifest, Trial
 from tuner.runners.local import LocalRunner
 from tuner.search.confirm import conclude
 from tuner.search.explore import explore
-from tuner.search.standings import Standings
 from tuner.space.knobs import Space
 from tuner.store.folder import RunFolder, check_unused, create_run, resume_command
 from tuner.workflows.advice import explain_failure
+from tuner.workflows.downloads import installs_server
 from tuner.workflows.final import final_record
 from tuner.workflows.inspection import Site, inspect
 from tuner.workflows.lab import RecordingLab
 from tuner.workflows.preparation import Prepared, choose_space, prepare
 from tuner.workflows.request import Request
 from tuner.workloads.requests import Deadlines
-from tuner.workloads.speed import builtin_prompt
 
 
 @dataclass(frozen=True)
@@ -49,14 +48,14 @@ class Run:
 def tune(request: Request, listener: Listener) -> Run:
     if request.out:
         check_unused(request.out.expanduser())
-    site, chosen, pins = inspect(request, listener)
-    started = time.monotonic()
+    site, wishes = inspect(request, listener)
+    started = time.monotonic() if installs_server(request) else request.started
     manifest = site.manifest
     with exclusive_hardware(site, listener, allow_busy=request.allow_busy):
-        spaces = {job.model: choose_space(site, job, chosen, pins) for job in manifest.jobs}
+        spaces = {job.model: choose_space(site, job, wishes) for job in manifest.jobs}
         prepared = [prepare(site, job, spaces[job.model], listener) for job in manifest.jobs]
         path = request.out.expanduser() if request.out else _default_path(manifest.jobs[0])
-        with create_run(path, manifest, spaces, builtin_prompt()) as folder:
+        with create_run(path, manifest, spaces, wishes.texts) as folder:
             return carry_out(site, prepared, spaces, folder, started, listener)
 
 
@@ -81,9 +80,8 @@ def carry_out(
             runner = _runner(site, prepared, folder, listener)
             lab = RecordingLab(prepared, runner, folder, seconds_left, listener)
             explore(problem, lab)
-            _mention_slow_prefill(Standings(problem, lab.trials), listener)
             if outcome := conclude(problem, lab):
-                folder.finish(job, final_record(outcome, job))
+                folder.finish(job, final_record(problem, outcome, lab.trials))
             else:
                 failures[job.model] = explain_failure(site, prepared, spaces[job.model], folder)
     return Run.of(folder, failures)
@@ -101,22 +99,13 @@ def _runner(site: Site, prepared: Prepared, folder: RunFolder, listener: Listene
     return LocalRunner(
         job=prepared.renderer,
         model=prepared.model,
-        prompt=folder.prompt,
+        texts=folder.texts,
         cards=site.cards,
         limits=prepared.limits,
         deadlines=Deadlines(model_bytes=prepared.model.size_bytes),
         logs_folder=folder.logs,
         listener=listener,
     )
-
-
-def _mention_slow_prefill(standings: Standings, listener: Listener) -> None:
-    if (trial := standings.held_back()) and standings.baseline:
-        listener.warn(
-            f"Trial {trial.id} ({trial.label}) decodes fastest, at {trial.decode_tps:.1f} tok/s, "
-            f"but its prefill is {standings.baseline.prefill_tps / trial.prefill_tps:.1f} times "
-            "slower than the baseline's. With --allow-slow-prefill it could win."
-        )
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tuner.records import Progress, Sample, Stage, Status
 from tuner.units import GIB
-from tuner.workloads.endpoint import Endpoint, Generation, Pulse, TrialAborted
+from tuner.workloads.endpoint import Ask, Endpoint, Generation, Pulse, TrialAborted
 
 TICK_S = 0.1
 _CLOCK_SLACK = 1.25
@@ -47,46 +47,48 @@ class Requests:
         self._known: Sample | None = None
         self._earlier = Progress(stage=Stage.LOAD)
 
-    def run(
-        self,
-        prompt: Sequence[int],
-        tokens: int,
-        stage: Stage,
-        *,
-        reuse_cache: bool = False,
-        slot: int = 0,
-    ) -> Sample:
-        generation = self.endpoint.generate(prompt, tokens, reuse_cache=reuse_cache, slot=slot)
-        sample = self.finish(generation, len(prompt), tokens, stage, fresh=not reuse_cache)
-        if not reuse_cache:
+    def time(self, ask: Ask, stage: Stage) -> Generation:
+        """A request whose figures are relied on."""
+        generation = self.generate(ask, stage)
+        sample = sample_of(generation)
+        if not ask.reuse_cache:
             self._known = sample
-        return sample
+        self._earlier = self._with(ask.tokens, sample.wall_s - sample.ttft_s)
+        return generation
 
-    def finish(
-        self, generation: Generation, prompt_tokens: int, tokens: int, stage: Stage, *, fresh: bool
-    ) -> Sample:
-        """Wait for a generation. A `fresh` one in the decode stage has its prefill timed first."""
+    def generate(self, ask: Ask, stage: Stage) -> Generation:
+        return self.together([ask], stage)[0]
+
+    def together(self, asks: Sequence[Ask], stage: Stage) -> list[Generation]:
         if self._earlier.stage is not stage:
             self._earlier = Progress(stage=stage)
-        self._pulse(Progress(stage=Stage.PREFILL if fresh and stage is Stage.DECODE else stage))
+        generations = [self.endpoint.generate(ask) for ask in asks]
+        for generation in generations:
+            self._await(generation, queued_tokens=sum(len(ask.prompt) for ask in asks))
+        return generations
+
+    def _await(self, generation: Generation, queued_tokens: int) -> None:
+        ask, stage = generation.ask, self._earlier.stage
+        timed_prefill = stage is Stage.DECODE and not ask.reuse_cache
+        self._pulse(Progress(stage=Stage.PREFILL if timed_prefill else stage))
         while not generation.done.wait(TICK_S):
             now = time.monotonic()
             silent_s = now - (generation.last_token_at or generation.sent_at)
+            allowed_s = self._deadlines.first_token_s(queued_tokens, self._known)
             if generation.first_token_at:
-                allowed_s = self._deadlines.next_token_s(self._known)
+                if queued_tokens == len(ask.prompt):  # Otherwise it may wait for another's prompt.
+                    allowed_s = self._deadlines.next_token_s(self._known)
                 self._pulse(self._with(generation.tokens, now - generation.first_token_at))
             else:
-                allowed_s = self._deadlines.first_token_s(prompt_tokens, self._known)
-                prefill = Progress(stage=Stage.PREFILL, tokens=prompt_tokens, elapsed_s=silent_s)
-                self._pulse(prefill if fresh and stage is Stage.DECODE else self._earlier)
+                prefill = Progress(stage=Stage.PREFILL, tokens=len(ask.prompt), elapsed_s=silent_s)
+                self._pulse(prefill if timed_prefill else self._earlier)
             if silent_s > allowed_s:
                 raise TrialAborted(
                     Status.TIMEOUT,
-                    f"silent for {silent_s:.0f} s after {generation.tokens} of {tokens} tokens",
+                    f"silent for {silent_s:.0f} s after {generation.tokens} of {ask.tokens} tokens",
                 )
-        sample = _sample(generation, tokens)
-        self._earlier = self._with(tokens, sample.wall_s - sample.ttft_s)
-        return sample
+        if generation.error or not generation.timings:
+            raise TrialAborted(Status.CRASHED, generation.error or "the answer had no timings")
 
     def _with(self, tokens: int, elapsed_s: float) -> Progress:
         """Progress adds up over a stage, whose requests may each be too short to judge."""
@@ -106,13 +108,19 @@ def clock_agrees(sample: Sample) -> bool:
     return not (too_long or too_short)
 
 
-def _sample(generation: Generation, tokens: int) -> Sample:
-    timings, last_token_at = generation.timings, generation.last_token_at
-    if generation.error or not timings or not last_token_at:
-        raise TrialAborted(Status.CRASHED, generation.error or "the answer ended without timings")
-    if timings.generated_tokens != tokens:
+def sample_of(generation: Generation) -> Sample:
+    """A finished generation's figures, if its counts are the ones that were asked for."""
+    ask, timings, last_token_at = generation.ask, generation.timings, generation.last_token_at
+    assert timings
+    assert last_token_at
+    if timings.generated_tokens != ask.tokens:
         raise TrialAborted(
-            Status.BAD_OUTPUT, f"generated {timings.generated_tokens} tokens of {tokens}"
+            Status.BAD_OUTPUT, f"generated {timings.generated_tokens} tokens of {ask.tokens}"
+        )
+    if not ask.reuse_cache and timings.prompt_tokens != len(ask.prompt):
+        raise TrialAborted(
+            Status.BAD_OUTPUT,
+            f"processed {timings.prompt_tokens} prompt tokens of {len(ask.prompt)}",
         )
     if min(timings.prompt_tokens, timings.prompt_ms, timings.generated_ms) <= 0:
         raise TrialAborted(Status.BAD_OUTPUT, "the server's timers read zero")
@@ -121,6 +129,8 @@ def _sample(generation: Generation, tokens: int) -> Sample:
         prompt_ms=timings.prompt_ms,
         generated_tokens=timings.generated_tokens,
         generated_ms=timings.generated_ms,
+        drafted=timings.drafted,
+        accepted=timings.accepted,
         ttft_s=round((generation.first_token_at or last_token_at) - generation.sent_at, 4),
         wall_s=round(last_token_at - generation.sent_at, 4),
     )

@@ -1,97 +1,124 @@
-"""The work of a trial: prove that the server answers, warm it up, time it, and fill it."""
+"""The work of a trial: prove that the server answers, warm it up, time it, check it and fill it."""
 
-from collections.abc import Iterator
-from importlib.resources import files
+from collections.abc import Iterator, Sequence
+from statistics import fmean
 
-from tuner.records import Job, Sample, Settings, Stage, Status
-from tuner.workloads.endpoint import Endpoint, TrialAborted
-from tuner.workloads.requests import Requests, clock_agrees
+from tuner.records import Job, Probe, Prompt, Sample, Settings, Stage, Status, Texts
+from tuner.workloads import quality
+from tuner.workloads.endpoint import Ask, TrialAborted
+from tuner.workloads.requests import Requests, clock_agrees, sample_of
+from tuner.workloads.tokens import PromptMaker
 
 _WARM_UP_PROMPT_TOKENS = 64  # Over 32, so that the kernels for batches are loaded too.
 _WARM_UP_GEN_TOKENS = 32
 # Requests to one process share its luck, so many of them tell little more than a few.
-_MOST_SAMPLES = 3
-_ENOUGH_DECODE_MS = 3000
-
-
-def builtin_prompt() -> str:
-    return files("tuner.workloads").joinpath("prompt.txt").read_text(encoding="utf-8")
+_MOST_SAMPLES = 4
+_LEAST_DECODE_MS, _ENOUGH_DECODE_MS = 1500, 4000
+_CLEAR_GAP = 0.15
+_STEADY = 0.02
+_SEEDS_AGAINST_LOOPS = 3
 
 
 class Workload:
-    def __init__(self, requests: Requests, job: Job, text: str) -> None:
+    def __init__(self, requests: Requests, job: Job, texts: Texts) -> None:
         self._requests = requests
         self._job = job
-        self._text = text
-        self._tokens: list[int] = []
+        self._prompts = texts.prompts
+        self._check = Prompt(kind="check", text=texts.check)
+        self._maker = PromptMaker(requests.endpoint, texts.check)
 
     def prove_ready(self) -> None:
         """A server can be healthy and still fail every request."""
-        self._requests.run(self._prompt(_WARM_UP_PROMPT_TOKENS), 2, Stage.LOAD)
+        self._requests.time(Ask(self._warm_up_prompt(), 2), Stage.LOAD)
 
     def warm_up(self) -> None:
         tokens = min(_WARM_UP_GEN_TOKENS, self._job.gen_tokens)
-        self._requests.run(self._prompt(_WARM_UP_PROMPT_TOKENS), tokens, Stage.WARM_UP)
+        self._requests.time(Ask(self._warm_up_prompt(), tokens), Stage.WARM_UP)
 
-    def samples(self) -> Iterator[Sample]:
-        """The first request times the prefill. The others decode again from its cached prompt."""
-        decoded_ms = 0.0
-        for index in range(_MOST_SAMPLES):
-            sample = self._checked(reuse_cache=index > 0)
-            yield sample
-            decoded_ms += sample.generated_ms
-            if decoded_ms >= _ENOUGH_DECODE_MS:
-                return
+    def samples(self, rival_tps: float | None) -> Iterator[Sample]:
+        """Prefill once, then decode again from the cache until more would change nothing."""
+        ask, taken = self._ask(self._prompts[0]), list[Sample]()
+        while not taken or not _is_clear(taken, rival_tps):
+            taken.append(self._timed(ask.again() if taken else ask)[0])
+            yield taken[-1]
+
+    def varied_samples(self) -> Iterator[Sample]:
+        """Each prompt once, for a server whose speed depends on what it writes.
+
+        An answer that loops is asked for again with other seeds, and marked if it still does.
+        """
+        for index, prompt in enumerate(self._prompts):
+            first = self._ask(prompt).again() if index else self._ask(prompt)
+            prefill, looping = self._timed(first)
+            sample = prefill
+            for seed in range(2, _SEEDS_AGAINST_LOOPS + 1):
+                if looping:
+                    sample, looping = self._timed(first.again(seed))
+            read = {
+                name: getattr(prefill, name) for name in ("prompt_tokens", "prompt_ms", "ttft_s")
+            }
+            yield sample.model_copy(update={**read, "kind": prompt.kind, "looped": looping})
+
+    def throughput_tps(self, settings: Settings) -> float:
+        """All the slots decoding at once, each from its own prompt, by the wall clock."""
+        asks = [
+            self._ask(self._prompts[slot % len(self._prompts)], slot).again(seed=slot + 100)
+            for slot in range(settings.parallel)
+        ]
+        for ask in asks:
+            self._requests.generate(ask.only_prefill(), Stage.TOGETHER)
+        streams = self._requests.together(asks, Stage.TOGETHER)
+        start = min(stream.first_token_at or 0 for stream in streams)
+        end = max(stream.last_token_at or 0 for stream in streams)
+        return round(sum(sample_of(s).generated_tokens - 1 for s in streams) / (end - start), 2)
+
+    def probe(self, tokens: int) -> Probe:
+        return quality.probe(self._requests, self._maker.make(self._check, tokens))
+
+    def check_generation(self, after_tokens: int) -> None:
+        prompt = self._maker.make(self._check, after_tokens)
+        ask = Ask(prompt, checked_tokens(self._job.ctx), reuse_cache=True)
+        quality.check_generation(self._requests, ask, Stage.CHECK)
 
     def fill_context(self, settings: Settings) -> Sample:
         """Fill every slot to its end and decode there. Returns one stream's speed at that depth."""
-        tokens = self._job.gen_tokens
-        prompt = self._prompt(self._job.ctx - tokens - 1, most=self._job.ctx)
+        tokens = checked_tokens(self._job.ctx)
+        prompt = self._maker.make(self._check, self._job.ctx - tokens - 1)
         slots = range(1 if settings.shared_ctx else settings.parallel)
-        filled = [self._requests.run(prompt, tokens, Stage.FILL, slot=s) for s in slots]
-        if len(slots) > 1:
-            endpoint, all_prompts = self._requests.endpoint, len(prompt) * len(slots)
-            together = [endpoint.generate(prompt, tokens, reuse_cache=True, slot=s) for s in slots]
-            for generation in together:
-                self._requests.finish(generation, all_prompts, tokens, Stage.FILL, fresh=False)
-        return _whole_prompt(filled[-1], len(prompt))
+        asks = [Ask(prompt, tokens, slot=slot) for slot in slots]
+        filled = [quality.check_generation(self._requests, ask, Stage.FILL) for ask in asks]
+        if len(asks) > 1:
+            self._requests.together([ask.again() for ask in asks], Stage.FILL)
+        return sample_of(filled[-1])
 
-    def _checked(self, *, reuse_cache: bool) -> Sample:
-        prompt = self._prompt(self._job.prompt_tokens)
+    def _ask(self, prompt: Prompt, slot: int = 0) -> Ask:
+        tokens = self._maker.make(prompt, self._job.prompt_tokens)
+        return Ask(tokens, self._job.gen_tokens, slot=slot)
+
+    def _warm_up_prompt(self) -> list[int]:
+        return self._maker.filler(min(_WARM_UP_PROMPT_TOKENS, self._job.prompt_tokens))
+
+    def _timed(self, ask: Ask) -> tuple[Sample, bool]:
+        """The sample, and whether its text loops."""
         for _ in range(2):  # One disagreement can be a hiccup on our side.
-            sample = self._requests.run(
-                prompt, self._job.gen_tokens, Stage.DECODE, reuse_cache=reuse_cache
-            )
-            if clock_agrees(sample):
-                return sample if reuse_cache else _whole_prompt(sample, len(prompt))
+            generation = self._requests.time(ask, Stage.DECODE)
+            if clock_agrees(sample := sample_of(generation)):
+                return sample, quality.loops(generation.token_ids)
         raise TrialAborted(
             Status.BAD_OUTPUT,
             f"the server claims {sample.generated_ms / 1000:.2f} s of decoding, "
             f"but the clock saw {sample.wall_s - sample.ttft_s:.2f} s",
         )
 
-    def _prompt(self, length: int, most: int | None = None) -> list[int]:
-        length = min(length, most or self._job.prompt_tokens)
-        if len(self._tokens) < length:
-            self._tokens = _tokens_of(self._requests.endpoint, self._text, length)
-        return self._tokens[:length]
+
+def checked_tokens(ctx: int) -> int:
+    return min(quality.CHECKED_TOKENS, ctx // 4)
 
 
-def _tokens_of(endpoint: Endpoint, text: str, length: int) -> list[int]:
-    """At least `length` tokens of the text, repeated if need be."""
-    once = endpoint.tokenize(text)
-    if len(once) >= length:
-        return once
-    # Tokenized again as a whole, so that the start-of-text token appears only once.
-    repeated = endpoint.tokenize("\n".join([text] * (2 * length // max(1, len(once)) + 1)))
-    if len(repeated) < length:
-        raise TrialAborted(Status.BAD_OUTPUT, "the server did not tokenize the whole prompt")
-    return repeated
-
-
-def _whole_prompt(sample: Sample, length: int) -> Sample:
-    if sample.prompt_tokens != length:
-        raise TrialAborted(
-            Status.BAD_OUTPUT, f"processed {sample.prompt_tokens} prompt tokens of {length}"
-        )
-    return sample
+def _is_clear(taken: Sequence[Sample], rival_tps: float | None) -> bool:
+    speeds = [sample.decode_tps for sample in taken]
+    decoded_ms = sum(sample.generated_ms for sample in taken)
+    far_from_rival = rival_tps is not None and abs(fmean(speeds) / rival_tps - 1) > _CLEAR_GAP
+    steady = len(speeds) > 1 and max(speeds) / min(speeds) < 1 + _STEADY
+    spent = len(taken) >= _MOST_SAMPLES or decoded_ms >= _ENOUGH_DECODE_MS
+    return spent or (decoded_ms >= _LEAST_DECODE_MS and (far_from_rival or steady))

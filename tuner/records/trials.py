@@ -1,20 +1,10 @@
-"""The values that pass between layers and are saved in a run folder."""
+"""One boot: what was planned, what was measured, and how it ended."""
 
 from enum import StrEnum
-from statistics import fmean
+from statistics import harmonic_mean
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
-
-FORMAT_VERSION = 1
-
-Value = bool | int | float | str
-Params = dict[str, Value]
-"""A configuration as intent. A knob that is absent is left to the build's default."""
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+from tuner.records.base import Distribution, Objective, Params, Record
 
 
 class Status(StrEnum):
@@ -28,10 +18,6 @@ class Status(StrEnum):
     BAD_OUTPUT = "bad_output"
 
     @property
-    def lacked_memory(self) -> bool:
-        return self in (Status.OOM, Status.OVER_LIMIT)
-
-    @property
     def failed(self) -> bool:
         return self not in (Status.OK, Status.PRUNED)
 
@@ -39,6 +25,8 @@ class Status(StrEnum):
 class Phase(StrEnum):
     BASELINE = "baseline"
     SEARCH = "search"
+    RECHECK = "recheck"
+    REFERENCE = "reference"
     VALIDATE = "validate"
     CONFIRM = "confirm"
 
@@ -48,13 +36,9 @@ class Stage(StrEnum):
     WARM_UP = "warm-up"
     PREFILL = "prefill"
     DECODE = "decode"
+    TOGETHER = "all streams"
+    CHECK = "output check"
     FILL = "context fill"
-
-
-class Verdict(StrEnum):
-    IMPROVED = "improved"
-    NO_GAIN = "no_gain"
-    BASELINE_FAILED = "baseline_failed"
 
 
 class Progress(Record):
@@ -77,6 +61,11 @@ class Sample(Record):
     generated_ms: float
     ttft_s: float
     wall_s: float
+    kind: str | None = None
+    """The kind of prompt, where speed depends on it."""
+    drafted: int = 0
+    accepted: int = 0
+    looped: bool = False
 
     @property
     def decode_tps(self) -> float:
@@ -87,6 +76,13 @@ class Sample(Record):
     @property
     def prefill_tps(self) -> float:
         return 1000 * self.prompt_tokens / self.prompt_ms
+
+
+class Probe(Record):
+    """What a server predicts at the last positions of a fixed text of `tokens` tokens."""
+
+    tokens: int
+    distributions: list[Distribution]
 
 
 class VramPeak(Record):
@@ -159,7 +155,13 @@ class Trial(Boot):
     shortage: Shortage | None = None
     refused: Params = {}
     samples: list[Sample] = []
+    throughput_tps: float | None = None
     full_context: Sample | None = None
+    probe: Probe | None = None
+    """Kept for a reference only."""
+    kl: float | None = None
+    other_cpu_cores: float | None = None
+    """How busy other programs kept the machine meanwhile."""
     stopped_at: Progress | None = None
     boot_s: float | None = None
     duration_s: float = 0
@@ -172,159 +174,36 @@ class Trial(Boot):
     def decode_speeds(self) -> list[float]:
         """Each sample's speed; or, if it was pruned before the first, its speed at that point."""
         if self.samples:
-            return [sample.decode_tps for sample in self.samples]
+            fair = [sample for sample in self.samples if not sample.looped] or self.samples
+            return [sample.decode_tps for sample in fair]
         last = self.stopped_at
-        if self.status is Status.PRUNED and last and last.tokens and last.stage != Stage.PREFILL:
+        decoding = last is not None and last.stage in (Stage.WARM_UP, Stage.DECODE)
+        if self.status is Status.PRUNED and decoding and last and last.tokens:
             return [last.tokens / last.elapsed_s]
         return []
 
     @property
     def decode_tps(self) -> float:
-        return fmean(self.decode_speeds)
+        return harmonic_mean(self.decode_speeds)
 
     @property
     def prefill_tps(self) -> float:
         # Later samples reuse the first one's prompt from the cache.
         return self.samples[0].prefill_tps
 
+    @property
+    def turn_s(self) -> float:
+        first = self.samples[0]
+        return first.prompt_ms / 1000 + (first.generated_tokens - 1) / self.decode_tps
 
-class Result(Record):
-    """One element of results.json. The keys up to `gpu_only` are the reference log's."""
+    @property
+    def lacked_memory(self) -> bool:
+        return self.shortage is not None
 
-    model: str
-    label: str
-    avg_tps: float
-    best_tps: float
-    boot: int | None
-    vram_total: int | None
-    vram: list[dict[str, int | None]]
-    params: Params
-    gpu_only: bool | None
-    prefill_tps: float | None
-    vram_source: str | None
-    ram_mib: int | None
-    status: Status
-    trials: list[int]
-
-
-class Gain(Record):
-    """One speed as a multiple of another, with a 95% interval."""
-
-    ratio: float
-    low: float
-    high: float
-    pairs: int
-
-
-class Final(Result):
-    version: int = FORMAT_VERSION
-    command: list[str]
-    env: dict[str, str]
-    validated_ctx: int | None
-    full_context_tps: float | None
-    verdict: Verdict
-    baseline: Result | None
-    decode_gain: Gain | None
-    prefill_gain: Gain | None
-
-
-class Preview(Record):
-    """A candidate of a dry run."""
-
-    model: str
-    label: str
-    params: Params
-    command: list[str]
-    env: dict[str, str]
-    predicted_vram_mib: list[int]
-    predicted_ram_mib: int
-    reason: str | None
-    """Why it is ruled out, if it is."""
-
-
-class Device(Record):
-    """A row of llama-server's device list."""
-
-    name: str
-    description: str
-    total_mib: int
-    free_mib: int
-
-
-class Gpu(Record):
-    """A chosen GPU: the number that the user knows it by, and the server's device for it."""
-
-    number: int
-    device: Device
-    card: str | None = None
-    """What its driver knows it by: a UUID, or else a PCI address."""
-    unified: bool = False
-    """Whether its memory is the host's."""
-
-
-class Hardware(Record):
-    cpu: str
-    cores: int
-    threads: int
-    ram_mib: int
-    driver: str | None
-    gpus: list[Gpu]
-    fingerprint: str
-
-
-class Server(Record):
-    command: list[str]
-    version: str
-    fingerprint: str
-
-
-class Job(Record):
-    """One model, and the work that is timed on it."""
-
-    model: str
-    path: str
-    fingerprint: str
-    ctx: int
-    prompt_tokens: int
-    gen_tokens: int
-
-
-class Settings(Record):
-    """The options that hold for every model of a run."""
-
-    parallel: int
-    shared_ctx: bool
-    trials: int
-    time_s: float | None
-    seed: int
-    headroom_mib: int
-    vram_limit_mib: list[int] | None
-    """For each GPU of the run."""
-    validate_ctx: bool
-    allow_slow_prefill: bool
-
-    def total_ctx(self, ctx: int) -> int:
-        """The context that the server must hold for each request to have `ctx`."""
-        return ctx if self.shared_ctx else ctx * self.parallel
-
-
-class Launch(Record):
-    """What every server of a run is started with, apart from the knobs."""
-
-    flags: list[str]
-    serving_flags: list[str]
-    """Address, key-file and logging flags: in the printed command, never in a trial."""
-    env: dict[str, str]
-    unset_env: list[str]
-
-
-class Manifest(Record):
-    """run.json."""
-
-    version: int = FORMAT_VERSION
-    created: str
-    request: Settings
-    jobs: list[Job]
-    launch: Launch
-    server: Server
-    hardware: Hardware
+    def score(self, objective: Objective) -> float:
+        """Higher is better."""
+        if objective is Objective.PREFILL:
+            return self.prefill_tps
+        if objective is Objective.TURN:
+            return 1 / self.turn_s
+        return (objective is Objective.THROUGHPUT and self.throughput_tps) or self.decode_tps

@@ -1,0 +1,163 @@
+"""--baseline: flags, a pasted command or a systemd unit."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from simulation.lab import BUILD
+from support.command import final_in, printed_command, run_tune, trials_in
+from support.rig import Rig
+from tuner import system
+from tuner.errors import BadInput
+from tuner.launches.command import Command, parse_command
+from tuner.launches.unit import is_unit, read_unit
+from tuner.llamacpp.baseline import read_baseline
+
+UNIT = r"""
+[Unit]
+Description=A model
+
+[Service]
+WorkingDirectory=/srv/llm
+Environment="EXTRA=-t 8" GGML_CUDA_P2P=1
+EnvironmentFile=-/no/such/file
+ExecStart=/old/llama-server
+ExecStart=
+ExecStart=-/opt/llama-server \
+# a comment inside the command
+    -m "models/my model.gguf" $EXTRA \
+    --alias '100%% $$5' --port ${PORT}
+Environment=PORT=8080
+
+[Install]
+ExecStart=/not/this
+"""
+UNIT_FLAGS = ["-m", "models/my model.gguf", "-t", "8", "--alias", "100% $5", "--port", "8080"]
+
+
+@pytest.mark.parametrize(
+    ("text", "program", "env"),
+    [
+        ("-m 'a b' -t 4", None, {}),
+        ("./llama-server \\\r\n  -m 'a b' \\ \n  -t 4 > log 2>&1 &", "llama-server", {}),
+        (
+            "$ A=1 sudo -u llm env B='x y' nohup /bin/llama serve -m a\\ b -t 4",
+            "/bin/llama",
+            {"A": "1", "B": "x y"},
+        ),
+        ("llama-server -m \u201ca b\u201d -t $THREADS | tee log", "llama-server", {}),
+        ("""bash -lc 'exec llama-server -m "a b" -t 4'""", "llama-server", {}),
+    ],
+)
+def test_a_command_is_read_as_people_paste_it(monkeypatch, text, program, env):
+    monkeypatch.setenv("THREADS", "4")
+
+    assert parse_command(text) == Command(program, ["-m", "a b", "-t", "4"], env)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("-m 'a", "quotes"), ("docker run x", "through docker")]
+)
+def test_a_command_that_cannot_be_followed_is_refused(text, message):
+    with pytest.raises(BadInput, match=message):
+        parse_command(text)
+
+
+@pytest.mark.parametrize("saved", [UNIT.encode(), UNIT.replace("\n", "\r\n").encode("utf-8-sig")])
+def test_a_unit_is_read_as_systemd_reads_it(tmp_path, saved):
+    (unit := tmp_path / "my llm.service").write_bytes(saved)
+    command = read_unit(str(unit))
+
+    assert is_unit(str(unit))
+    assert (command.program, command.flags) == ("/opt/llama-server", UNIT_FLAGS)
+    assert command.env["GGML_CUDA_P2P"] == "1"
+    assert read_baseline(command, BUILD.options).model == Path("/srv/llm/models/my model.gguf")
+
+
+def test_a_unit_is_found_by_name_with_its_drop_ins_and_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(system, "unit_folders", lambda: [[tmp_path / "etc", tmp_path / "lib"]])
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "llm.service").write_text(UNIT)
+    (tmp_path / "vars").write_text('# threads\nEXTRA="-t 2"\n')
+    (tmp_path / "etc" / "llm.service.d").mkdir(parents=True)
+    (tmp_path / "etc" / "llm.service.d" / "a.conf").write_text(
+        f"[Service]\nEnvironmentFile={tmp_path}/vars"
+    )
+
+    assert read_unit("llm.service").flags[2:4] == ["-t", "2"]
+    with pytest.raises(BadInput, match="no systemd unit other"):
+        read_unit("other.service")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("llama-server -c 8192", (8192, 4, True, [])),
+        ("-c 8192", (8192, None, False, [])),
+        ("llama-server -c 8192 -np 2 --fit on", (8192, 2, False, [])),
+        (
+            "LLAMA_ARG_CTX_SIZE=99 LLAMA_ARG_NO_JINJA=0 llama-server -np 1",
+            (99, 1, False, ["--no-jinja"]),
+        ),
+    ],
+)
+def test_context_and_slots_are_what_the_server_would_make_of_them(text, expected):
+    baseline = read_baseline(parse_command(text), BUILD.options)
+
+    assert (baseline.total_ctx, baseline.slots, baseline.shared_ctx, baseline.flags) == expected
+
+
+def test_a_unit_alone_is_a_whole_request(server, tiny_model, tmp_path):
+    unit, run = tmp_path / "llm.service", tmp_path / "run"
+    unit.write_text(
+        "[Service]\nEnvironment=GGML_SOME_SWITCH=1 LLAMA_API_KEY=secret-one LLAMA_ARG_UBATCH=16\n"
+        "Environment=WORD=secret-two\n"
+        f"ExecStart={server} -m {tiny_model} -c 1024 -np 2 -t 1 --poll 10 --no-mmap "
+        "--alias mine --port 8123 --api-key ${WORD}\n"
+    )
+    (space := tmp_path / "space.yaml").write_text("knobs: {ub: [128], --poll: [0, 10]}")
+    done = run_tune("--baseline", unit, "--space", space, "--out", run, "--gen-tokens", 16)
+
+    baseline, searched, *_ = trials = trials_in(run)
+    assert baseline["params"].items() >= {"t": 1, "poll": 10, "noMmap": True}.items()
+    assert searched["params"].items() >= {"t": 1, "poll": 0, "ub": 128, "noMmap": True}.items()
+    assert searched["command"][:7] == [str(server), "-m", str(tiny_model), "-c", "1024", "-np", "2"]
+    assert all(t["command"][-2:] == ["--alias", "mine"] for t in trials)
+    assert all(t["env"]["GGML_SOME_SWITCH"] == "1" for t in trials)
+    assert printed_command(done.stdout).endswith("--port 8123")
+    assert "secret-" not in "".join(path.read_text() for path in run.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"),
+    [
+        ("--removed-flag 3 --jinja", "has --removed-flag, which this build lacks"),
+        ("-fa off -ctv q8_0", "flags that contradict each other"),
+        ("-ngl 99 -ts 1,0 -ub 2048", "over_limit"),
+        ("-ctk q4_0 -ctv q4_0", "KL divergence of 0.046"),
+    ],
+)
+def test_a_baseline_that_does_not_start_fit_or_answer_has_failed(tmp_path, flags, why):
+    rig = Rig(tmp_path)
+    space = rig.space("ctk: [f16, q8_0], ctv: [f16, q8_0], flashAttn: [on, off], ub: [512, 256]")
+    done = rig.tune("--baseline", flags, "--space", space, "--vram-limit", 5000, "--trials", 2)
+
+    final = final_in(rig.run)
+    assert why in done.stderr
+    assert (final["verdict"], final["baseline"], final["gain"]) == ("baseline_failed", None, None)
+
+
+def test_a_poor_baseline_is_beaten_with_an_interval(tmp_path):
+    rig = Rig(tmp_path)
+    done = rig.tune("--baseline", "-ngl 24 -sm none -mg 1", "--trials", 1, "--json")
+
+    (final,) = json.loads(done.stdout)["finals"]
+    assert [peak["gpu"] for peak in final["vram"]] == [0]  # Which the fake calls CUDA1.
+    assert (final["baseline"]["params"]["ngl"], final["params"]["ngl"]) == (24, 999)
+    assert final["verdict"] == "improved"
+    assert final["gain"]["ratio"] == pytest.approx(
+        final["avg_tps"] / final["baseline"]["avg_tps"], rel=0.01
+    )
+    assert final["gain"]["low"] > 2

@@ -1,0 +1,85 @@
+"""A command as people paste it."""
+
+import os
+import re
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tuner.errors import BadInput
+
+_WRAPPERS = {"env", "exec", "nohup", "sudo", "time", "nice", "setsid", "stdbuf", "$"}
+_WRAPPER_OPTIONS_WITH_VALUES = {"-u", "-n", "-g"}
+_SHELLS = {"sh", "bash", "dash", "zsh"}
+_CONTAINERS = {"docker", "podman", "apptainer", "singularity"}
+_CPU_BINDERS = {"numactl", "taskset"}
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_REDIRECTION = re.compile(r"[&|;]|\d?>|<")
+_TYPOGRAPHY = str.maketrans("\u201c\u201d\u2018\u2019\xa0", "\"\"'' ")
+
+
+@dataclass(frozen=True)
+class Command:
+    program: str | None
+    """None for flags alone."""
+    flags: list[str]
+    env: dict[str, str] = field(default_factory=dict)
+    folder: Path = Path()
+    """What its relative paths are relative to."""
+
+
+def parse_command(text: str, env: dict[str, str] | None = None, folder: Path = Path()) -> Command:
+    one_line = re.sub(r"\\[ \t]*\r?\n", " ", text)
+    if not re.search("[\"']", one_line):  # Beside straight quotes, curly ones are someone's text.
+        one_line = one_line.translate(_TYPOGRAPHY)
+    known = {**os.environ, **(env or {})}
+    try:
+        words = shlex.split(_expand_variables(re.sub(r"(?m)^\s*#.*", "", one_line), known))
+    except ValueError as error:
+        raise BadInput(f"--baseline cannot be read: {error}.", "Check its quotes.") from error
+    end = next((i for i, word in enumerate(words) if _ends_command(word)), len(words))
+    return command_of([_expand_home(word) for word in words[:end]], env or {}, folder)
+
+
+def command_of(words: list[str], env: dict[str, str], folder: Path) -> Command:
+    """Strip what stands before the server: assignments, and programs that only start another."""
+    words, env, wrapped = list(words), dict(env), False
+    while words:
+        if assignment := _ASSIGNMENT.fullmatch(words[0]):
+            env[assignment[1]] = assignment[2]
+        elif Path(words[0]).name in _WRAPPERS:
+            wrapped = True
+        elif wrapped and words[0].startswith("-"):
+            del words[: words[0] in _WRAPPER_OPTIONS_WITH_VALUES]
+        else:
+            break
+        del words[:1]
+    if not words or words[0].startswith("-"):
+        return Command(None, words, env, folder)
+    name = Path(words[0]).name
+    if name in _SHELLS and len(words) > 2 and words[1].endswith("c"):
+        return parse_command(words[2], env, folder)
+    if name in _CONTAINERS | _CPU_BINDERS | _SHELLS:
+        raise BadInput(
+            f"The baseline starts its server through {name}, which tune cannot follow.",
+            "Give --baseline the server's own command, and run tune the way that the server runs.",
+        )
+    program = str(folder / words[0]) if "/" in words[0] else words[0]
+    return Command(program, words[2 if words[1:2] in (["serve"], ["server"]) else 1 :], env, folder)
+
+
+def _expand_variables(text: str, known: dict[str, str]) -> str:
+    def value(match: re.Match[str]) -> str:
+        if not (name := match[1] or match[2]):
+            return match[0]
+        return known.get(name, match[0])
+
+    return re.sub(r"(?<!\S)'[^']*'|\\\$|\$\{(\w+)\}|\$([A-Za-z_]\w*)", value, text)
+
+
+def _expand_home(word: str) -> str:
+    return str(Path.home()) + word[1:] if word.startswith("~/") else word
+
+
+def _ends_command(word: str) -> bool:
+    return bool(_REDIRECTION.fullmatch(word) or re.match(r"(\d|&)?>|&&$|\|\|$", word))

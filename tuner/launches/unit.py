@@ -1,0 +1,123 @@
+"""The command that a systemd service runs."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from tuner import system
+from tuner.errors import BadInput
+from tuner.launches.command import Command, command_of
+from tuner.process import capture
+from tuner.text import read_text
+
+_MAX_FILE_BYTES = 1024 * 1024
+_WORD = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\\.|[^\s"'\\])+""", re.DOTALL)
+_PIECE = re.compile(r""""((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'|((?:\\.|[^"'\\])+)""", re.DOTALL)
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "s": " ", "\\": "\\", '"': '"', "'": "'"}
+
+
+def is_unit(text: str) -> bool:
+    return text.endswith(".service") and (Path(text).is_file() or not re.search(r"\s", text))
+
+
+def read_unit(name_or_path: str) -> Command:
+    name = Path(name_or_path).name
+    settings = _service_settings(_unit_text(name_or_path))
+    home = Path(f"~{settings.get('User', [''])[-1]}")
+    home = Path(os.path.expanduser(home))  # noqa: PTH111  This one allows an unknown user.
+    instance = name.removesuffix(".service").partition("@")[2]
+    specifiers = {"%": "%", "h": str(home), "n": name, "i": instance, "I": instance}
+
+    def resolved(text: str) -> str:
+        return re.sub(r"%(.)", lambda match: specifiers.get(match[1], match[0]), text)
+
+    env: dict[str, str] = {}
+    for line in settings.get("Environment", []):
+        env |= dict(resolved(word).partition("=")[::2] for word in _words(line))
+    for path in settings.get("EnvironmentFile", []):
+        env |= _environment_file(resolved(path))
+    if not settings.get("ExecStart"):
+        raise BadInput(f"{name_or_path} has no ExecStart under [Service].", "Check the unit.")
+    words = [resolved(word) for word in _words(settings["ExecStart"][-1])]
+    prefixes = re.match(r"[-@:+!]*", words[0])
+    marks = prefixes[0] if prefixes else ""
+    arguments = words[2 if "@" in marks else 1 :]
+    if ":" not in marks:
+        arguments = [part for word in arguments for part in _substituted(word, env)]
+    folder = resolved(settings.get("WorkingDirectory", ["/"])[-1]).lstrip("-")
+    folder_path = home if folder == "~" else Path(folder)
+    return command_of([words[0][len(marks) :], *arguments], env, folder_path)
+
+
+def _unit_text(name_or_path: str) -> str:
+    """The unit and then its drop-ins. A bare name is asked of systemd, or else looked for."""
+    path = Path(name_or_path).expanduser()
+    if path.is_file() or path.name != name_or_path:
+        return _with_drop_ins(path, [path.parent])
+    for scope in (["--system"], ["--user"]) if shutil.which("systemctl") else ():
+        exit_code, text = capture(["systemctl", *scope, "cat", "--", path.name], os.environ, 10)
+        if exit_code == 0 and text.strip():
+            return text
+    for folders in system.unit_folders():
+        if found := next((f / path.name for f in folders if (f / path.name).is_file()), None):
+            return _with_drop_ins(found, folders)
+    raise BadInput(f"There is no systemd unit {name_or_path}.", "Give its name or its file's path.")
+
+
+def _with_drop_ins(unit: Path, folders: list[Path]) -> str:
+    drop_ins = {
+        path.name: path
+        for folder in reversed(folders)
+        for path in (folder / f"{unit.name}.d").glob("*.conf")
+    }
+    paths = [unit, *(drop_ins[name] for name in sorted(drop_ins))]
+    return "\n\n".join(read_text(path, _MAX_FILE_BYTES) for path in paths)
+
+
+def _service_settings(text: str) -> dict[str, list[str]]:
+    """Each key's values in order. An empty value clears those before it."""
+    uncommented = re.sub(r"(?m)^[ \t]*[#;].*\n?", "", text)
+    settings: dict[str, list[str]] = {}
+    section = ""
+    for line in map(str.strip, re.sub(r"\\[ \t]*\n", " ", uncommented).split("\n")):
+        key, assigns, value = (part.strip() for part in line.partition("="))
+        if line.startswith("["):
+            section = line
+        elif section == "[Service]" and assigns and value:
+            settings.setdefault(key, []).append(value)
+        elif section == "[Service]" and assigns:
+            settings.pop(key, None)
+    return settings
+
+
+def _words(line: str) -> Iterator[str]:
+    if _WORD.sub("", line).strip():
+        raise BadInput("The unit has a quote that is never closed.", "Run systemd-analyze verify.")
+    for word in _WORD.findall(line):
+        unquoted = "".join("".join(groups) for groups in _PIECE.findall(word))
+        yield re.sub(r"\\(x[0-9a-fA-F]{2}|.)", _unescaped, unquoted)
+
+
+def _unescaped(match: re.Match[str]) -> str:
+    return chr(int(match[1][1:], 16)) if len(match[1]) == 3 else _ESCAPES.get(match[1], match[0])
+
+
+def _substituted(word: str, env: dict[str, str]) -> list[str]:
+    """$NAME as a whole word is split at spaces; ${NAME} never is."""
+    if whole := re.fullmatch(r"\$(\w+)", word):
+        return list(_words(env.get(whole[1], "")))
+    return [re.sub(r"\$\$|\$\{(\w+)\}", lambda m: env.get(m[1], "") if m[1] else "$", word)]
+
+
+def _environment_file(setting: str) -> dict[str, str]:
+    path = Path(setting.removeprefix("-"))
+    if setting.startswith("-") and not path.exists():
+        return {}
+    text = read_text(path, _MAX_FILE_BYTES).replace("\\\n", "")
+    entries = re.findall(r"""(?m)^[ \t]*([A-Za-z_]\w*)[ \t]*=[ \t]*("[^"]*"|'[^']*'|.*)""", text)
+    return {
+        name: re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip(), flags=re.S)
+        for name, value in entries
+    }

@@ -1,0 +1,114 @@
+"""What a run was asked to do, and on what."""
+
+from tuner.records.base import FORMAT_VERSION, Objective, Params, Record
+
+
+class Device(Record):
+    """A row of llama-server's device list."""
+
+    name: str
+    description: str
+    total_mib: int
+    free_mib: int
+
+
+class Gpu(Record):
+    """A chosen GPU: the number that the user knows it by, and the server's device for it."""
+
+    number: int
+    device: Device
+    card: str | None = None
+    """What its driver knows it by: a UUID, or else a PCI address."""
+    unified: bool = False
+    """Whether its memory is the host's."""
+
+
+class Hardware(Record):
+    cpu: str
+    cores: int
+    threads: int
+    ram_mib: int
+    driver: str | None
+    gpus: list[Gpu]
+    fingerprint: str
+
+
+class Server(Record):
+    command: list[str]
+    version: str
+    fingerprint: str
+
+
+class Prompt(Record):
+    """Plain text, or a conversation for the model's own chat template."""
+
+    kind: str
+    text: str = ""
+    messages: list[dict[str, str]] = []
+
+
+class Texts(Record):
+    prompts: list[Prompt]
+    """What is timed."""
+    check: str
+    """What the output check reads."""
+
+
+class Job(Record):
+    """One model, and the work that is timed on it."""
+
+    model: str
+    path: str
+    fingerprint: str
+    ctx: int
+    prompt_tokens: int
+    gen_tokens: int
+    draft_path: str | None = None
+
+
+class Settings(Record):
+    """The options that hold for every model of a run."""
+
+    parallel: int
+    shared_ctx: bool
+    trials: int
+    time_s: float | None
+    seed: int
+    headroom_mib: int
+    vram_limit_mib: list[int] | None
+    """For each GPU of the run."""
+    validate_ctx: bool
+    allow_slow_prefill: bool
+    objective: Objective
+    max_ttft_s: float | None
+    max_kl: float
+    baseline: Params | None
+    """The user's own knobs, if they gave any to beat."""
+    baseline_fault: str | None
+    """Why those cannot start on this build."""
+
+    def total_ctx(self, ctx: int) -> int:
+        """The context that the server must hold for each request to have `ctx`."""
+        return ctx if self.shared_ctx else ctx * self.parallel
+
+
+class Launch(Record):
+    """What every server of a run is started with, apart from the knobs."""
+
+    flags: list[str]
+    serving_flags: list[str]
+    """Address, key-file and logging flags: in the printed command, never in a trial."""
+    env: dict[str, str]
+    unset_env: list[str]
+
+
+class Manifest(Record):
+    """run.json."""
+
+    version: int = FORMAT_VERSION
+    created: str
+    request: Settings
+    jobs: list[Job]
+    launch: Launch
+    server: Server
+    hardware: Hardware

@@ -1,0 +1,74 @@
+"""Carrying out a trial's orders on a server that is ready."""
+
+from dataclasses import dataclass, field
+
+from tuner.records import Boot, Objective, Phase, Probe, Sample, Settings, Status
+from tuner.runners import Orders
+from tuner.space.knobs import kv_bits
+from tuner.workloads.endpoint import TrialAborted
+from tuner.workloads.quality import divergence
+from tuner.workloads.speed import Workload
+
+
+@dataclass
+class Findings:
+    """Filled in as the trial goes, so that a failure keeps what came before it."""
+
+    samples: list[Sample] = field(default_factory=list)
+    throughput_tps: float | None = None
+    probe: Probe | None = None
+    kl: float | None = None
+    full_context: Sample | None = None
+
+
+def exercise(
+    workload: Workload, boot: Boot, orders: Orders, settings: Settings, findings: Findings
+) -> None:
+    if orders.timed:
+        workload.warm_up()
+        _time(workload, boot, orders, settings, findings)
+    if orders.probe_tokens and boot.phase is Phase.REFERENCE:
+        findings.probe = workload.probe(orders.probe_tokens)
+    elif orders.probe_tokens:
+        if orders.reference:
+            findings.kl = divergence(orders.reference, workload.probe(orders.probe_tokens))
+            _gate(findings.kl, boot, orders)
+        workload.check_generation(orders.probe_tokens)
+    if orders.fill:
+        findings.full_context = workload.fill_context(settings)
+
+
+def _time(
+    workload: Workload, boot: Boot, orders: Orders, settings: Settings, findings: Findings
+) -> None:
+    drafting = str(boot.params.get("specType", ""))
+    depends_on_text = drafting or boot.params.get("moeCacheMib")
+    samples = workload.varied_samples() if depends_on_text else workload.samples(orders.rival_tps)
+    for sample in samples:
+        findings.samples.append(sample)
+        ttft_s = findings.samples[0].ttft_s
+        if settings.max_ttft_s and ttft_s > settings.max_ttft_s:
+            cause = f"first token after {ttft_s:.2f} s, over --max-ttft {settings.max_ttft_s:g}"
+            raise TrialAborted(Status.OVER_LIMIT, cause)
+    if not orders.rival_drafts and all(sample.looped for sample in findings.samples):
+        findings.samples.clear()
+        raise TrialAborted(Status.BAD_OUTPUT, "every answer loops, which would flatter drafting")
+    # N-grams may find nothing to draft in a text. A model always has something.
+    if "draft-" in drafting and not any(sample.drafted for sample in findings.samples):
+        refused = {"specType": drafting}
+        raise TrialAborted(Status.UNSUPPORTED, "the server drafted nothing", refused=refused)
+    if settings.objective is Objective.THROUGHPUT and settings.parallel > 1:
+        findings.throughput_tps = workload.throughput_tps(settings)
+
+
+def _gate(kl: float | None, boot: Boot, orders: Orders) -> None:
+    if kl is None or orders.max_kl is None or kl <= orders.max_kl:
+        return
+    cache = {name: boot.params.get(name, "f16") for name in ("ctk", "ctv")}
+    # A quantized cache is the usual cause, unless an experimental split is there to be blamed.
+    blamed = min(map(kv_bits, cache.values())) < 16 and boot.params.get("splitMode") != "tensor"
+    raise TrialAborted(
+        Status.BAD_OUTPUT,
+        f"its output is a KL divergence of {kl:.4f} from f16, over --max-kl {orders.max_kl:g}",
+        refused=cache if blamed else {},
+    )
