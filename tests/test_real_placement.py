@@ -87,14 +87,16 @@ def test_a_whole_tune_ends_inside_unequal_limits(server, tmp_path, experts):
     run, limits = tmp_path / "run", [6, 3] if experts else [3, 2]
     done = run_tune(
         *("--model", model, "--server", server, "--out", run, "--gpus", "Vulkan0,Vulkan1"),
-        *("--vram-limit", ",".join(map(str, limits)), "--parallel", 2, "--trials", 1),
+        *("--vram-limit", ",".join(map(str, limits)), "--parallel", 2, "--trials", 2),
         "--allow-busy",  # The other case of this test may be running.
         *("--prompt-tokens", 32, "--gen-tokens", 4, "--", "-t", 1, "-ub", 64),
     )
 
     final = final_in(run)
     assert all(peak["used"] <= most for peak, most in zip(final["vram"], limits, strict=True))
-    assert final["vram_total"] > 0
+    # The CPU outruns a software GPU, so FINAL need not use one. The plan's candidate must.
+    working = [trial for trial in trials_in(run) if trial["status"] in ("ok", "pruned")]
+    assert any(all(peak["used"] for peak in trial["vram"]) for trial in working)
     assert final["kl"] < 0.01
     assert (final["validated_ctx"], final["vram_source"]) == (128, "server log")
     proof = next(trial for trial in trials_in(run) if trial["phase"] == "validate")
