@@ -3,7 +3,6 @@
 python benchmarks/overheads.py
 """
 
-import json
 import subprocess
 import sys
 import tempfile
@@ -26,7 +25,7 @@ from tuner.search.standings import Standings
 from tuner.space.files import load_preset
 from tuner.space.knobs import Knob
 from tuner.store.files import append_trial, replace_file
-from tuner.store.results import results_of
+from tuner.store.results import ResultsLog
 
 
 def report(what, action, target_s):
@@ -45,15 +44,12 @@ def seconds_per_trial(model, folder):
     wide = {"poll": Knob("poll", tuple(range(101)), "", flag="--poll")}
     machine = SCENARIOS["two 12 GB cards"].machine(model)
     lab = lab_for(model, machine, space=load_preset("multi-gpu") | wide, trials=1100)
-    boot, times = lab.run, []
+    boot, log, times = lab.run, ResultsLog([lab.problem.job]), []
 
     def run_and_save(*arguments):
         trial = boot(*arguments)
         append_trial(folder / "trials.jsonl", trial)
-        results = results_of([lab.problem.job], lab.trials, [])
-        replace_file(
-            folder / "results.json", json.dumps([r.model_dump() for r in results], indent=2)
-        )
+        replace_file(folder / "results.json", log.text(lab.trials, []))
         times.append(time.monotonic())
         if len(times) > 510:
             lab.budget_s = 0

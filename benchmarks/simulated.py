@@ -8,7 +8,7 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
-from itertools import accumulate, chain, islice, product
+from itertools import accumulate, chain, product
 from pathlib import Path
 
 import pandas as pd
@@ -25,8 +25,9 @@ from tuner.search.standings import Standings
 from tuner.space.knobs import Knob
 
 NEAR = 0.97
-RIVAL_BOOTS = 40
-"""A rival that is not near the optimum by then is given that time, which flatters it."""
+RIVAL_BOOTS, RIVAL_PATIENCE = 40, 4
+"""A rival that is not near the optimum after so many boots, and so many times what tune took, is
+given the time that it has used. That flatters it."""
 FLAT_SPACE = {
     "b": Knob("b", (1024, 2048, 4096), ""),
     "loadMode": Knob("loadMode", ("auto", "none"), ""),
@@ -56,7 +57,7 @@ def compare(folder, noises, name, seed):
         row |= score_tune(model, machine, seed, noise, share)
         for rival in rivals.SAMPLERS:
             lab = lab_for(model, machine, seed=seed, noise=noise)
-            row |= score_rival(rival, lab, seed, share, row["boots"])
+            row |= score_rival(rival, lab, seed, share, row["boots"], row["tune s"])
         flat, _ = simulate(model, machine, seed=seed + 10**6, noise=noise, space=FLAT_SPACE)
         rows.append(row | {"false gain": claims_false_gain(flat, machine, problem)})
     return rows
@@ -91,10 +92,11 @@ def score_tune(model, machine, seed, noise, share):
     }
 
 
-def score_rival(name, lab, seed, share, boots):
+def score_rival(name, lab, seed, share, boots, tune_s):
     """It emits its fastest boot, after as many boots as tune used in all."""
     leader, scores = None, {f"{name} s": None}
-    for count, trial in enumerate(islice(rivals.boots_of(name, lab, seed), RIVAL_BOOTS), start=1):
+    patience_s = RIVAL_PATIENCE * tune_s if math.isfinite(tune_s) else 0
+    for count, trial in enumerate(rivals.boots_of(name, lab, seed), start=1):
         if trial.status is Status.OK and (not leader or trial.decode_tps > leader.decode_tps):
             leader = trial
         worth = share(leader.params) if leader else 0
@@ -102,7 +104,8 @@ def score_rival(name, lab, seed, share, boots):
             scores[name] = worth
         if worth >= NEAR and not scores[f"{name} s"]:
             scores[f"{name} s"] = lab.clock_s
-        if scores[f"{name} s"] and count >= boots:
+        given_up = count >= RIVAL_BOOTS and lab.clock_s >= patience_s
+        if count >= boots and (scores[f"{name} s"] or given_up):
             break
     return scores | {f"{name} s": scores[f"{name} s"] or lab.clock_s}
 

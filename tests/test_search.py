@@ -3,6 +3,7 @@
 from dataclasses import replace
 from statistics import median
 
+import numpy as np
 import pytest
 
 from simulation.lab import simulate
@@ -11,6 +12,7 @@ from simulation.shapes import DENSE_8B, write_shape
 from simulation.truth import optimum_tps
 from tuner.llamacpp.model import read_model
 from tuner.records import Objective, Phase, Status, Verdict
+from tuner.search.confirm import LOOKS, RISK_AT_A_LOOK
 from tuner.search.schedule import search_boots
 from tuner.search.study import Study
 from tuner.space.knobs import Knob
@@ -57,6 +59,29 @@ def test_the_faster_of_two_cards_is_filled_first(run, seed):
 
     assert outcome.boots[0].params["devices"].startswith("1")
     assert outcome.gains["decode"].ratio > 1.15
+
+
+@pytest.mark.parametrize("seed", [1004, 1022, 1029])
+def test_a_model_that_fits_on_the_faster_card_alone_ends_there(run, seed):
+    outcome, _, machine = run(SCENARIOS["unequal cards"], seed)
+
+    assert set(machine.owners(outcome.boots[0].params)) == {1}
+
+
+def test_threads_come_first_on_many_cores(run):
+    _, lab, _ = run(SCENARIOS["64-core CPU"])
+
+    assert lab.trials[1].label == "t=48"
+
+
+def test_the_looks_at_a_confirmation_hold_five_percent_together():
+    luck = np.exp(np.random.default_rng(0).normal(0, 0.05, (4000, max(LOOKS))))
+
+    def excludes_no_change(speeds):
+        gains = (paired_gain([(s, 1) for s in speeds[:n]], RISK_AT_A_LOOK) for n in LOOKS)
+        return any(not gain.low <= 1 <= gain.high for gain in gains)
+
+    assert 0.04 < np.mean([excludes_no_change(speeds) for speeds in luck]) < 0.055
 
 
 def test_a_small_space_is_searched_once_through_and_no_further(run):
@@ -164,6 +189,15 @@ def test_a_winner_that_met_a_slow_machine_still_wins(run, conditions):
     assert (lab.trials[1].params["t"], lab.trials[1].status) == (4, Status.PRUNED)
     assert outcome.boots[0].params["t"] == 4
     assert outcome.gains["decode"].ratio == pytest.approx(1.10, abs=0.01)
+
+
+def test_a_better_placement_that_met_an_unseen_neighbour_is_booted_again(run):
+    scenario = SCENARIOS["unequal cards"]
+    _, calm, _ = run(scenario, conditions=Scripted({}))
+    best = next(trial for trial in calm.trials if trial.params.get("ctk") == "q8_0")
+    _, lab, _ = run(scenario, conditions=Scripted({best.id: 0.62}))
+
+    assert (lab.trials[best.id].phase, lab.trials[best.id].params) == (Phase.RECHECK, best.params)
 
 
 def test_flat_knobs_are_left_alone_until_the_budget_is_large(run):

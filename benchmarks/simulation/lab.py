@@ -32,15 +32,17 @@ from tuner.records import (
     Trial,
     VramPeak,
 )
+from tuner.runners.exercise import gate
 from tuner.search import USUAL_TRIALS
 from tuner.search.confirm import conclude
 from tuner.search.explore import explore
 from tuner.search.lab import Problem
-from tuner.space.files import load_preset
 from tuner.space.grid import Grid
 from tuner.space.layers import format_shares
 from tuner.space.setting import Setting
+from tuner.workflows.preparation import suitable_preset
 from tuner.workflows.request import Request
+from tuner.workloads.endpoint import TrialAborted
 from tuner.workloads.quality import CHECKED_TOKENS, POSITIONS
 
 HELP = Path(__file__).with_name("help.txt").read_text()
@@ -142,11 +144,8 @@ def lab_for(model, machine, *, seed=0, noise=0.01, space=None, conditions=None, 
             model, machine.cards, machine.ctx, space, cores=machine.cores, seed=seed, **settings
         )
 
-    problem, limits = build(space or load_preset("multi-gpu" if machine.cards else "cpu"))
-    if not space and machine.cards and problem.planner.place(problem.grid.stock).estimate.offloaded:
-        problem, limits = build(
-            load_preset("moe-offload" if model.has_experts else "dense-offload")
-        )
+    space = space or suitable_preset(len(machine.cards), lambda preset: build(preset)[0])
+    problem, limits = build(space)
     return SimulatedLab(problem, limits, machine, conditions or Conditions(seed, noise))
 
 
@@ -241,9 +240,10 @@ class SimulatedLab:
             found["probe"] = Probe(tokens=orders.probe_tokens, distributions=[])
             return None
         found["kl"] = self._machine.kl(params)
-        if orders.max_kl is not None and found["kl"] > orders.max_kl:
-            cache = {name: params.get(name, "f16") for name in ("ctk", "ctv")}
-            return {"status": Status.BAD_OUTPUT, "refused": cache}
+        try:
+            gate(found["kl"], params, orders)
+        except TrialAborted as aborted:
+            return dict(aborted.failure)
         return None
 
     def _sample(self, params, depth, tokens, luck):

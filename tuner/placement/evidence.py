@@ -72,6 +72,7 @@ class Evidence:
         self._free_mib = list(limits.free_mib)
         self._measured: list[list[_Residual]] = [[] for _ in numbers]
         self._exceeded: list[list[_Residual]] = [[] for _ in numbers]
+        self._device_sets = {str(trial.params.get("devices", "")) for trial in trials}
         for trial in trials:
             self._learn(trial)
 
@@ -99,6 +100,10 @@ class Evidence:
         """How far over its budget a prediction can be and still deserve a boot."""
         appetite, budget = Appetite.of(params), max(0.0, self.budget_mib(gpu))
         measured = self._measured[gpu]
+        if measured and appetite.devices not in self._device_sets:
+            # What it needed beside other GPUs, such as a pipeline's copies, it may not need now.
+            borrowed = self._shallow_mib(gpu, appetite) - min(each.mib for each in measured)
+            return max(min(_CLOSE_MIB / 3, 0.01 * budget), borrowed)
         if self._exceeded[gpu] or any(residual.appetite == appetite for residual in measured):
             return 0
         if measured:

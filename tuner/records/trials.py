@@ -1,7 +1,6 @@
 """One boot: what was planned, what was measured, and how it ended."""
 
 from enum import StrEnum
-from statistics import harmonic_mean
 from typing import Literal
 
 from tuner.records.base import Distribution, Objective, Params, Record
@@ -184,7 +183,8 @@ class Trial(Boot):
 
     @property
     def decode_tps(self) -> float:
-        return harmonic_mean(self.decode_speeds)
+        speeds = self.decode_speeds
+        return len(speeds) / sum(1 / speed for speed in speeds)
 
     @property
     def prefill_tps(self) -> float:

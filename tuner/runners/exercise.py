@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from tuner.records import Boot, Objective, Phase, Probe, Sample, Settings, Status
+from tuner.records import Boot, Objective, Params, Phase, Probe, Sample, Settings, Status
 from tuner.runners import Orders
-from tuner.space.knobs import kv_bits
+from tuner.space.knobs import cache_of, is_quantized
 from tuner.workloads.endpoint import TrialAborted
 from tuner.workloads.quality import divergence
 from tuner.workloads.speed import Workload
@@ -32,7 +32,7 @@ def exercise(
     elif orders.probe_tokens:
         if orders.reference:
             findings.kl = divergence(orders.reference, workload.probe(orders.probe_tokens))
-            _gate(findings.kl, boot, orders)
+            gate(findings.kl, boot.params, orders)
         workload.check_generation(orders.probe_tokens)
     if orders.fill:
         findings.full_context = workload.fill_context(settings)
@@ -61,14 +61,14 @@ def _time(
         findings.throughput_tps = workload.throughput_tps(settings)
 
 
-def _gate(kl: float | None, boot: Boot, orders: Orders) -> None:
+def gate(kl: float | None, params: Params, orders: Orders) -> None:
+    """End the trial if its output is too far from the reference."""
     if kl is None or orders.max_kl is None or kl <= orders.max_kl:
         return
-    cache = {name: boot.params.get(name, "f16") for name in ("ctk", "ctv")}
     # A quantized cache is the usual cause, unless an experimental split is there to be blamed.
-    blamed = min(map(kv_bits, cache.values())) < 16 and boot.params.get("splitMode") != "tensor"
+    blamed = is_quantized(params) and params.get("splitMode") != "tensor"
     raise TrialAborted(
         Status.BAD_OUTPUT,
         f"its output is a KL divergence of {kl:.4f} from f16, over --max-kl {orders.max_kl:g}",
-        refused=cache if blamed else {},
+        refused=cache_of(params) if blamed else {},
     )

@@ -15,8 +15,9 @@ from tuner.search.standings import TIE, Standings
 from tuner.stats import highest_ratio, paired_gain, spoiled_pairs
 
 _MOST_SPOILED_PAIRS = 2
-# There are two looks at the pairs, and they share the 5% risk. More would inflate false gains.
-_RISK_AT_FIRST_LOOK, _RISK_AT_LAST_LOOK = 0.02, 0.03
+LOOKS = range(schedule.FEWEST_PAIRS, schedule.MOST_PAIRS + 1, 2)
+RISK_AT_A_LOOK = 0.02
+"""Each look is another chance of a false gain. Over the three, this comes to just under 5%."""
 _BOOTS_TO_GAUGE_NOISE = 3
 
 
@@ -82,12 +83,11 @@ def _alone(problem: Problem, lab: Lab, standings: Standings, finalist: Entry) ->
 
 def _duel(problem: Problem, lab: Lab, finalist: Trial, baseline: Trial) -> Outcome | None:
     objective = problem.settings.objective
-    looks = {schedule.FEWEST_PAIRS: _RISK_AT_FIRST_LOOK, schedule.MOST_PAIRS: _RISK_AT_LAST_LOOK}
-    for wanted, risk in looks.items():
+    for wanted in LOOKS:
         if not (pairs := _pairs(problem, lab, finalist, baseline, wanted)):
             return None
         gains = {
-            each: paired_gain([(new.score(each), old.score(each)) for new, old in pairs], risk)
+            each: paired_gain([(n.score(each), o.score(each)) for n, o in pairs], RISK_AT_A_LOOK)
             for each in (objective, Objective.DECODE, Objective.PREFILL)
         }
         if is_improvement(gains, objective) or not _is_promising(gains, objective):

@@ -1,17 +1,16 @@
 """The search proper: the baseline, the likely openings, and with a large budget, the sampler."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 
-from tuner.placement.planner import Plan
 from tuner.records import Candidate, Phase, Progress, Status, Trial
 from tuner.runners import Orders, Watch
 from tuner.search import schedule
+from tuner.search.choosing import Chooser
 from tuner.search.lab import Lab, Problem
-from tuner.search.labels import BASELINE, label_of
-from tuner.search.openings import Openings, baseline_plan
+from tuner.search.labels import BASELINE
+from tuner.search.openings import baseline_plan
 from tuner.search.proof import check_if_lossy
 from tuner.search.screening import objection
 from tuner.search.speeds import Entry
@@ -29,6 +28,7 @@ def explore(problem: Problem, lab: Lab) -> None:
     if all(trial.phase is Phase.BASELINE for trial in lab.trials):
         _measure_baseline(problem, lab)
     study = Study(problem.grid, problem.settings, lab.trials)
+    chooser = Chooser(problem, study)
     while schedule.search_boots(lab.trials) < problem.settings.trials:
         standings = Standings(problem, lab.trials)
         leader = standings.leader
@@ -38,7 +38,7 @@ def explore(problem: Problem, lab: Lab) -> None:
             return
         if any(check_if_lossy(problem, lab, e.trial) for e in (leader, standings.baseline) if e):
             continue
-        if _is_hopeless(lab.trials) or not (choice := _choose(problem, study, standings)):
+        if _is_hopeless(lab.trials) or not (choice := chooser.choose(standings)):
             return
         # A control is never pruned: how slow it is now is the very thing that it measures.
         rival = leader if leader and choice[0] is not leader.trial else None
@@ -88,35 +88,6 @@ def _measure(
         drafts = rival.latest.samples[0].kind is not None
         orders = replace(orders, rival_tps=rival.latest.decode_tps, rival_drafts=drafts)
     return lab.run(candidate, phase, label, orders)
-
-
-def _choose(
-    problem: Problem, study: Study, standings: Standings
-) -> tuple[Candidate, Phase, str] | None:
-    trials, leader = standings.trials, standings.leader.trial if standings.leader else None
-    if standings.leader and (again := standings.speeds.to_recheck(standings.leader)):
-        return again, Phase.RECHECK, again.label
-    problem.planner.learn(trials)
-    openings = Openings(problem, standings, leader)
-    plans = openings.likely()
-    if not leader or schedule.may_explore(problem, trials, leader):
-        plans = chain(plans, openings.unlikely(), _sampled(problem, study, trials, leader))
-    plan = next((plan for plan in plans if not objection(plan, problem.grid, trials, leader)), None)
-    return (plan, Phase.SEARCH, label_of(plan, problem.grid)) if plan else None
-
-
-def _sampled(
-    problem: Problem, study: Study, trials: Sequence[Trial], leader: Trial | None
-) -> Iterator[Plan]:
-    """The sampler's point, and in case that is of no use, the points around it."""
-    grid, planner = problem.grid, problem.planner
-    tried = {grid.identity(trial.choices) for trial in trials}
-    for choices in grid.outward_from({**grid.around(grid.stock), **study.suggest()}):
-        if (identity := grid.identity(choices)) not in tried:
-            tried.add(identity)
-            # The exact estimate takes a process launch, so the rough one screens first.
-            if not objection(planner.place(choices, roughly=True), grid, trials, leader):
-                yield planner.place(choices)
 
 
 def _is_hopeless(trials: Sequence[Trial]) -> bool:

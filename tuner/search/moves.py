@@ -9,7 +9,7 @@ from itertools import product
 
 from tuner.records import Objective, Params, Value
 from tuner.space.grid import Grid, Point
-from tuner.space.knobs import PACKED, kv_bits
+from tuner.space.knobs import PACKED, is_lossy
 
 Line = list[Point]
 """Moves in one direction, the nearest first. Once one loses, the rest are not worth a boot."""
@@ -17,13 +17,17 @@ Line = list[Point]
 _ATTENTION = ("flashAttn", "ctk", "ctv")
 _PLACEMENT = ("devices", "splitMode", "nCpuMoe", "nCpuFfn", "ngl", "moeCacheMib")
 _STEPS_PER_LINE = 3
+_CORES_BEYOND_THE_MEMORY = 24
+"""The server's default is a thread on every core, and so many mostly wait for memory."""
 
 
 def likely_lines(grid: Grid, here: Params, objective: Objective, *, on_cpu: bool) -> list[Line]:
     """In order of the effect to expect."""
     reads = objective in (Objective.PREFILL, Objective.TURN)
-    lines = [[move] for move in _packing_moves(grid)]
+    lines = [] if here.get("tensorSplit") == PACKED else [[move] for move in _packing_moves(grid)]
     lines += _lines(grid, here, "ub", down=False) if reads else []
+    crowded = on_cpu and grid.setting.cores >= _CORES_BEYOND_THE_MEMORY
+    lines += _lines(grid, here, "t") if crowded else []
     lines += _attention_lines(grid)
     if objective is not Objective.PREFILL:
         lines += _lines(grid, here, "specType") + _lines(grid, here, "draftMax")
@@ -59,11 +63,7 @@ def attention_moves(grid: Grid) -> list[Point]:
 def _attention_lines(grid: Grid) -> list[Line]:
     """Types below 8 bits are for making room, unless the user listed them."""
     asked = bool(grid.written & {"ctk", "ctv"})
-    moves = [
-        move
-        for move in attention_moves(grid)
-        if asked or all(kv_bits(move.get(name) or "f16") >= 8 for name in ("ctk", "ctv"))
-    ]
+    moves = [move for move in attention_moves(grid) if asked or not is_lossy(move)]
     plain = [move for move in moves if move.get("flashAttn") == "off"]
     lines = [[move] for move in moves if move not in plain]
     # On a GPU, attention without the flash kernel rarely wins. On a CPU it often does.

@@ -10,9 +10,10 @@ from tuner.placement.planner import Plan
 from tuner.records import Candidate, Params, Phase, Trial
 from tuner.search.lab import Problem
 from tuner.search.moves import attention_moves, likely_lines, other_moves
+from tuner.search.overflow import overflow
 from tuner.search.standings import TIE, Standings, refusal_of
 from tuner.space.grid import Grid, Point
-from tuner.space.knobs import kv_bits
+from tuner.space.knobs import is_lossy, precision_of
 
 _TRADES = 2
 _MOST_BATCH_SIZES = 8
@@ -47,7 +48,7 @@ class Openings:
         problem, leader = self._problem, self._leader
         if fitted := problem.planner.fitted(stock=False):
             yield fitted
-        overflows = bool(leader and leader.estimate.offloaded and problem.grid.setting.gpus)
+        overflows = leader and problem.grid.setting.gpus and any(overflow(problem.grid, leader))
         if overflows or not leader:
             found = trades(problem, self._centre, self._standings.trials)
             yield from self._plans(found[:_TRADES] if leader else found)
@@ -107,13 +108,13 @@ def trades(problem: Problem, centre: Point, trials: Iterable[Trial] = ()) -> lis
         if choices and not refusal_of(choices, grid, refusals):
             plan = problem.planner.place(choices, roughly=True)
             stated = grid.setting.defaults | choices
-            precision = kv_bits(stated["ctk"]) + kv_bits(stated["ctv"])
             # Without a GPU there is nothing to keep on it, and the trade is for host RAM.
-            need = plan.estimate.offloaded if grid.setting.gpus else plan.estimate.host
+            need = overflow(grid, plan) if grid.setting.gpus else (plan.estimate.host,)
             detour = abs(int(stated["ub"]) - _USUAL_UBATCH)
-            cost = (precision < 16, stated.get("flashAttn") == "off", detour, -precision)
-            ranked.append(((plan.excess_mib, need), cost, move))
-    best: dict[tuple[int, float], tuple[bool, Point]] = {}
+            plain = stated.get("flashAttn") == "off"
+            cost = (is_lossy(stated), plain, detour, -precision_of(stated))
+            ranked.append(((plan.excess_mib, *need), cost, move))
+    best: dict[tuple[float, ...], tuple[bool, Point]] = {}
     for outcome, cost, move in sorted(ranked, key=lambda entry: entry[:2]):
         best.setdefault(outcome, (cost[0], move))
     # Types below 8 bits may well fail the output check, so one of them is enough, and not first.

@@ -1,6 +1,7 @@
 """Validating a configuration: its output against an f16 reference, and its fit at full context."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from tuner.records import Candidate, Params, Phase, Probe, Status, Trial
 from tuner.runners import Orders
@@ -8,14 +9,14 @@ from tuner.search import schedule
 from tuner.search.lab import Lab, Problem
 from tuner.search.labels import REFERENCE, label_of
 from tuner.search.openings import trades
+from tuner.search.overflow import overflow
 from tuner.search.screening import objection
 from tuner.search.standings import Standings
-from tuner.space.knobs import AUTO, BUILTINS, kv_bits
+from tuner.space.knobs import AUTO, BUILTINS, cache_of, is_lossy, is_quantized
 
 _MOST_VALIDATIONS_WHILE_STEPPING_BACK = 8
 _TRADES = 3
 _REFERENCE_MARGIN = 256
-_CACHE = ("ctk", "ctv")
 _KEPT_IN_THE_REFERENCE = ("t", "tb", "loadMode")
 
 
@@ -37,10 +38,10 @@ def prove(problem: Problem, lab: Lab, trial: Trial) -> bool:
 def check_if_lossy(problem: Problem, lab: Lab, suspect: Trial) -> bool:
     """Check a cache below 8 bits before the search builds on it. False if there was no need."""
     checked = (t for t in lab.trials if t.phase is Phase.VALIDATE)
-    cache = _cache(suspect.params)
-    if not _is_lossy(suspect.params) or is_cache_pinned(problem):
+    cache = cache_of(suspect.params)
+    if not is_lossy(suspect.params) or is_cache_pinned(problem):
         return False
-    if any(_cache(trial.params) == cache for trial in checked):
+    if any(cache_of(trial.params) == cache for trial in checked):
         return False
     _validate(problem, lab, suspect, suspect, suspect.label, fill=False)
     return True
@@ -48,7 +49,7 @@ def check_if_lossy(problem: Problem, lab: Lab, suspect: Trial) -> bool:
 
 def is_cache_pinned(problem: Problem) -> bool:
     """A quantized cache that the user chose is reported on, not refused."""
-    return any(kv_bits(problem.grid.pins.get(name) or "f16") < 16 for name in _CACHE)
+    return is_quantized(problem.grid.pins)
 
 
 def proof_of(problem: Problem, lab: Lab, trial: Trial) -> Trial | None:
@@ -84,8 +85,8 @@ def step_back(problem: Problem, lab: Lab) -> bool:
     if proven and lab.seconds_left() < needed_s:
         return False
     plans = [problem.planner.place(choices) for choices in _leaner(problem, lab, failed[-1])]
-    for plan in sorted(plans, key=lambda plan: plan.estimate.offloaded):
-        no_better = proven and plan.estimate.offloaded >= proven.estimate.offloaded
+    for plan in sorted(plans, key=partial(overflow, problem.grid)):
+        no_better = proven and overflow(problem.grid, plan) >= overflow(problem.grid, proven)
         if not (no_better or objection(plan, problem.grid, lab.trials, leader)):
             fill = schedule.wants_fill(problem)
             _validate(problem, lab, plan, failed[-1], label_of(plan, problem.grid), fill=fill)
@@ -98,7 +99,7 @@ def _leaner(problem: Problem, lab: Lab, failed: Trial) -> Iterator[Params]:
     centre = problem.grid.around(failed.choices)
     for move in [{}, *trades(problem, centre, lab.trials)[:_TRADES]]:
         choices = problem.grid.settle({**centre, **move})
-        if choices and not (_is_lossy(choices) and _cache(choices) != _cache(failed.choices)):
+        if choices and not (is_lossy(choices) and cache_of(choices) != cache_of(failed.choices)):
             yield choices
 
 
@@ -137,14 +138,6 @@ def _reference(problem: Problem, lab: Lab, tokens: int, like: Trial) -> Probe | 
     if not (probe := same[0].probe if same else None):
         lab.listener.warn("No f16 reference could be taken: output is checked for garbage only.")
     return probe
-
-
-def _is_lossy(params: Params) -> bool:
-    return min(map(kv_bits, _cache(params))) < 8
-
-
-def _cache(params: Params) -> list[str]:
-    return [str(params.get(name, "f16")) for name in _CACHE]
 
 
 def _failed_proofs(lab: Lab) -> list[Trial]:

@@ -6,11 +6,13 @@ Drift shows when the leader is booted again. A neighbour shows in the CPU time t
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
 from tuner.records import Phase, Status, Trial
 from tuner.search.lab import Problem
+from tuner.search.overflow import overflow
 from tuner.space.grid import Identity
 
 _DRIFT = 0.06
@@ -81,7 +83,10 @@ class Speeds:
             return trial.id > leader.trial.id and slump < math.log(_SUSPICIOUS)
         # Few knobs slow decode and prefill alike, but a neighbour does.
         read_slowly = trial.prefill_tps < _SUSPICIOUS * leader.latest.prefill_tps
-        return read_slowly and self._is_slow(trial, leader, (*_CLIFFS, *_SLOW_BOTH))
+        grid = self._problem.grid
+        should_win = overflow(grid, trial) < overflow(grid, leader.trial)
+        excuses = ("splitMode", "ub") if should_win else (*_CLIFFS, *_SLOW_BOTH)
+        return read_slowly and self._is_slow(trial, leader, excuses)
 
     def _is_slow(self, trial: Trial, leader: Entry, excuses: Sequence[str]) -> bool:
         """Whether it was much slower than the leader, though alike in the excusing knobs."""
@@ -96,12 +101,13 @@ class Speeds:
     def _entry(self, first: Trial, boots: Sequence[Trial]) -> Entry:
         calm = [boot for boot in boots if not self._disturbed(boot)] or boots
         objective = self._problem.settings.objective
-        figures = [
-            np.log([boot.score(objective), boot.decode_tps, boot.prefill_tps])
-            - self._level(boot.id)
-            for boot in calm
-        ]
-        return Entry(first, calm[-1], *map(float, np.exp(np.mean(figures, axis=0))))
+        level = fmean([self._level(boot.id) for boot in calm])
+        figures = zip(
+            *((boot.score(objective), boot.decode_tps, boot.prefill_tps) for boot in calm),
+            strict=True,
+        )
+        means = (math.prod(each) ** (1 / len(calm)) / math.exp(level) for each in figures)
+        return Entry(first, calm[-1], *means)
 
     def _compare(self, earlier: list[Trial], later: Trial) -> None:
         """Learn from a configuration's boot what the machine has done since its last."""

@@ -7,7 +7,7 @@ from tuner.records import Objective, Params, Phase, Trial
 from tuner.search.lab import Problem
 from tuner.search.speeds import Entry, Speeds
 from tuner.space.grid import Grid
-from tuner.space.knobs import kv_bits
+from tuner.space.knobs import kv_bits, precision_of
 
 TIE = 0.02
 """Scores this close are the same score."""
@@ -81,10 +81,9 @@ class Standings:
     def _tie_break(self, entry: Entry) -> tuple[float, int, int, float]:
         """KV precision, then headroom, then the fewest departures from the defaults."""
         grid, trial = self._problem.grid, entry.trial
-        precision = sum(kv_bits(trial.params.get(name, "f16")) for name in ("ctk", "ctv"))
         headroom = min((peak.free or 0 for peak in trial.vram), default=0) // _HEADROOM_TIE_MIB
         departures = len(grid.identity(trial.choices) - grid.identity(grid.stock))
-        return -precision, -headroom, departures, -entry.score
+        return -precision_of(trial.params), -headroom, departures, -entry.score
 
 
 def refusal_of(params: Params, grid: Grid, trials: Sequence[Trial]) -> Trial | None:

@@ -1,10 +1,10 @@
 """The built-in knobs: their names, their spellings in llama.cpp and the values they take."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from tuner.records import Value
+from tuner.records import Params, Value
 from tuner.units import parse_count
 
 AUTO = "auto"
@@ -46,6 +46,24 @@ Space = dict[str, Knob]
 
 def kv_bits(cache_type: Value) -> float:
     return KV_BITS.get(str(cache_type), 8.0)
+
+
+def cache_of(params: Mapping[str, Value | None]) -> Params:
+    """The types of K and V, both stated."""
+    return {name: params.get(name) or "f16" for name in ("ctk", "ctv")}
+
+
+def is_quantized(params: Mapping[str, Value | None]) -> bool:
+    return min(map(kv_bits, cache_of(params).values())) < 16
+
+
+def is_lossy(params: Mapping[str, Value | None]) -> bool:
+    """Whether the cache has so few bits that it may well fail the output check."""
+    return min(map(kv_bits, cache_of(params).values())) < 8
+
+
+def precision_of(params: Params) -> float:
+    return sum(map(kv_bits, cache_of(params).values()))
 
 
 def parse_switch(text: str) -> bool:

@@ -15,7 +15,7 @@ from tuner.records import FORMAT_VERSION, Boot, Final, Job, Manifest, Prompt, Re
 from tuner.space.files import dump_space, load_space
 from tuner.space.knobs import Space
 from tuner.store.files import append_trial, recover_trials, replace_file
-from tuner.store.results import results_of
+from tuner.store.results import ResultsLog
 
 _LOCK = ".lock"
 _MANIFEST = "run.json"
@@ -38,6 +38,7 @@ class RunFolder:
         self.manifest = manifest
         self.logs = path / "logs"
         self.logs.mkdir(exist_ok=True)
+        self._log = ResultsLog(manifest.jobs)
         self.trials, self.was_torn = recover_trials(path / _JOURNAL)
 
     @property
@@ -76,9 +77,7 @@ class RunFolder:
         self.write_results()
 
     def write_results(self) -> None:
-        results = results_of(self.manifest.jobs, self.trials, self.finals())
-        text = json.dumps([result.model_dump(mode="json") for result in results], indent=2)
-        replace_file(self.path / "results.json", text + "\n")
+        replace_file(self.path / "results.json", self._log.text(self.trials, self.finals()))
 
     @contextlib.contextmanager
     def in_flight(self, boot: Boot) -> Iterator[None]:

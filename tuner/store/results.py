@@ -1,7 +1,9 @@
 """Summaries of trials in the reference log's format."""
 
+import json
 import math
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
 from tuner.records import Final, Job, Result, Trial
@@ -57,10 +59,40 @@ def _mean(figures: Iterable[float | None], digits: int = 2) -> float | None:
 def results_of(
     jobs: Sequence[Job], trials: Sequence[Trial], finals: Sequence[Final]
 ) -> list[Result]:
+    return [_result(each) for each in _in_order(jobs, trials, finals)]
+
+
+class ResultsLog:
+    """The text of results.json. It is rewritten after every boot, so old trials are remembered."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self._jobs = jobs
+        self._rows: dict[int, str] = {}
+
+    def text(self, trials: Sequence[Trial], finals: Sequence[Final]) -> str:
+        rows = [self._row(each) for each in _in_order(self._jobs, trials, finals)]
+        return "[\n" + ",\n".join(rows) + "\n]\n"
+
+    def _row(self, source: Trial | Final) -> str:
+        if isinstance(source, Final):
+            return _element(source)
+        if source.id not in self._rows:
+            self._rows[source.id] = _element(_result(source))
+        return self._rows[source.id]
+
+
+def _in_order(
+    jobs: Sequence[Job], trials: Sequence[Trial], finals: Sequence[Final]
+) -> Iterator[Trial | Final]:
     """Every trial that gave a speed, with each model's FINAL after its trials."""
-    results = []
     for job in jobs:
-        timed = (trial for trial in trials if trial.model == job.model and trial.decode_speeds)
-        results += [summarise([trial], trial.label) for trial in timed]
-        results += [final for final in finals if final.model == job.model]
-    return results
+        yield from (trial for trial in trials if trial.model == job.model and trial.decode_speeds)
+        yield from (final for final in finals if final.model == job.model)
+
+
+def _result(source: Trial | Final) -> Result:
+    return source if isinstance(source, Final) else summarise([source], source.label)
+
+
+def _element(result: Result) -> str:
+    return textwrap.indent(json.dumps(result.model_dump(mode="json"), indent=2), "  ")

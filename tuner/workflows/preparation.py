@@ -1,5 +1,6 @@
 """Putting together all that one model's search needs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tuner import system
@@ -75,7 +76,10 @@ def choose_space(site: Site, job: Job, wishes: Wishes) -> Space:
     """
     space = wishes.space
     if space is None:
-        space = load_preset(_suitable_preset(site, job, wishes.pins))
+        space = suitable_preset(
+            len(site.manifest.hardware.gpus),
+            lambda preset: prepare(site, job, preset | wishes.pins, Listener()).problem,
+        )
     solved = (*PLACEMENT_KNOBS, "overrideTensor")
     untuned = {name: knob for name, knob in wishes.baseline_knobs.items() if name not in solved}
     if job.draft_path and "specType" not in space:
@@ -83,15 +87,14 @@ def choose_space(site: Site, job: Job, wishes: Wishes) -> Space:
     return untuned | space | wishes.pins
 
 
-def _suitable_preset(site: Site, job: Job, pins: Space) -> str:
-    gpus = site.manifest.hardware.gpus
-    if not gpus:
-        return "cpu"
-    name = "multi-gpu" if len(gpus) > 1 else "single-gpu"
-    problem = prepare(site, job, load_preset(name) | pins, Listener()).problem
+def suitable_preset(gpu_count: int, problem_with: Callable[[Space], Problem]) -> Space:
+    if not gpu_count:
+        return load_preset("cpu")
+    whole = load_preset("multi-gpu" if gpu_count > 1 else "single-gpu")
+    problem = problem_with(whole)
     if problem.planner.place(problem.grid.stock).estimate.offloaded:
-        return "moe-offload" if problem.grid.setting.has_experts else "dense-offload"
-    return name
+        return load_preset("moe-offload" if problem.grid.setting.has_experts else "dense-offload")
+    return whole
 
 
 def _limits(site: Site) -> Limits:

@@ -13,7 +13,7 @@ _WARM_UP_PROMPT_TOKENS = 64  # Over 32, so that the kernels for batches are load
 _WARM_UP_GEN_TOKENS = 32
 # Requests to one process share its luck, so many of them tell little more than a few.
 _MOST_SAMPLES = 4
-_LEAST_DECODE_MS, _ENOUGH_DECODE_MS = 1500, 4000
+_LEAST_DECODE_MS, _MOST_DECODE_MS = 1500, 4000
 _CLEAR_GAP = 0.15
 _STEADY = 0.02
 _SEEDS_AGAINST_LOOPS = 3
@@ -120,5 +120,5 @@ def _is_clear(taken: Sequence[Sample], rival_tps: float | None) -> bool:
     decoded_ms = sum(sample.generated_ms for sample in taken)
     far_from_rival = rival_tps is not None and abs(fmean(speeds) / rival_tps - 1) > _CLEAR_GAP
     steady = len(speeds) > 1 and max(speeds) / min(speeds) < 1 + _STEADY
-    spent = len(taken) >= _MOST_SAMPLES or decoded_ms >= _ENOUGH_DECODE_MS
+    spent = len(taken) >= _MOST_SAMPLES or decoded_ms + taken[-1].generated_ms > _MOST_DECODE_MS
     return spent or (decoded_ms >= _LEAST_DECODE_MS and (far_from_rival or steady))
