@@ -1,11 +1,19 @@
+import copy
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from simulation.lab import HELP
+from simulation.scenarios import RTX_3060, Scenario
+from simulation.shapes import DENSE_8B
 from support.models import write_tiny_model
+from support.rig import Rig
 from support.servers import conda_server, software_gpus
+from support.systemd import Systemd
 from tuner.progress import Listener
 
 BUILDS = ["6191", "8224", "9222"]
@@ -41,6 +49,38 @@ def two_vulkan_devices():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("models") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def _first_tune(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tuned")
+    rig = Rig(folder, Scenario(DENSE_8B, (RTX_3060,), ctx=2048))
+    space = rig.space("ctk: [f16, q8_0], ctv: [f16, q8_0], specType: auto")
+    rig.configure(help=HELP.replace(",ngram-mod", ""), speed_up=300, boosted="-ctv q8_0")
+    rig.tune("--space", space, "--", "--jinja")
+    return rig, _copy(folder, tmp_path_factory.mktemp("snapshot") / "tuned")
+
+
+def _copy(source, target):
+    """The model is gigabytes of holes, which shutil would fill."""
+    subprocess.run(["cp", "-a", source, target], check=True)
+    return target
+
+
+@pytest.fixture
+def tuned(_first_tune):
+    """A fake machine after its first tune, whose FINAL has a q8_0 cache."""
+    rig, snapshot = _first_tune
+    shutil.rmtree(rig.folder.parent)
+    _copy(snapshot, rig.folder.parent)
+    return copy.deepcopy(rig)
+
+
+@pytest.fixture
+def systemd(tuned, tmp_path):
+    manager = Systemd(tmp_path, tuned.env)
+    yield manager
+    manager.shut_down()
 
 
 class Notices(Listener):

@@ -10,6 +10,7 @@ from typing import IO
 import psutil
 
 from tuner import system
+from tuner.accounts import Account
 from tuner.units import MIB
 
 _REAP_S = 30
@@ -81,9 +82,11 @@ def _holds_memory(process: psutil.Process) -> bool:
 
 
 @contextlib.contextmanager
-def supervised(argv: Sequence[str], env: Mapping[str, str], output: IO[bytes]) -> Iterator[Child]:
+def supervised(
+    argv: Sequence[str], env: Mapping[str, str], output: IO[bytes], account: Account | None = None
+) -> Iterator[Child]:
     """Run a program for the length of the block, then kill and reap what is left of it."""
-    process, guard = system.spawn_guarded(argv, env, output)
+    process, guard = system.spawn_guarded(argv, env, output, account)
     with guard:  # Leaving closes the guard's pipe: an interrupted clean-up is finished for us.
         child = Child(process)
         try:
@@ -94,11 +97,11 @@ def supervised(argv: Sequence[str], env: Mapping[str, str], output: IO[bytes]) -
 
 
 def capture(
-    argv: Sequence[str], env: Mapping[str, str], timeout_s: float
+    argv: Sequence[str], env: Mapping[str, str], timeout_s: float, account: Account | None = None
 ) -> tuple[int | None, str]:
     """A short command's exit code, None if it ran out of time, and all that it printed."""
     with tempfile.TemporaryFile() as output:
-        with supervised(argv, env, output) as child:
+        with supervised(argv, env, output, account) as child:
             exit_code = child.exit_code(wait_s=timeout_s)
         output.seek(0)
         return exit_code, output.read(MIB).decode(errors="replace")

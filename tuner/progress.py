@@ -15,7 +15,7 @@ class Listener:
 
     def downloading(self, what: str, done_bytes: int, total_bytes: int) -> None: ...
 
-    def run_started(self, folder: Path) -> None: ...
+    def run_started(self, folder: Path, command_to_go_on: str) -> None: ...
 
     def job_started(self, manifest: Manifest, job: Job) -> None: ...
 
@@ -25,3 +25,14 @@ class Listener:
     def trial_running(self, stage: Stage, vram: Sequence[VramPeak]) -> None: ...
 
     def trial_finished(self, trial: Trial, best: Trial | None) -> None: ...
+
+
+class Notices(Listener):
+    """Keeps the warnings, for a summary."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def warn(self, message: str) -> None:
+        if message not in self.lines:
+            self.lines.append(message)

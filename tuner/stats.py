@@ -8,6 +8,8 @@ from scipy.special import stdtrit
 
 from tuner.records import Gain
 
+_BETWEEN_DAYS = 0.05
+_ASSUMED_SCATTER = 0.1
 _LEAST_BURST = 0.08
 _BURST_DEVIATIONS = 8
 """In median absolute deviations, of which a normal distribution's sigma is about 1.5."""
@@ -36,6 +38,22 @@ def highest_ratio(one_boot: float, others: Sequence[float]) -> float:
     logs = [math.log(speed) for speed in others]
     margin = float(stdtrit(len(logs) - 1, 0.975)) * stdev(logs) * math.sqrt(1 + 1 / len(logs))
     return one_boot * math.exp(margin - fmean(logs))
+
+
+def scatter(speeds: Sequence[float]) -> float:
+    """The deviation of one boot, as a share of its speed. 0 if there is only one."""
+    return stdev(map(math.log, speeds)) if len(speeds) > 1 else 0
+
+
+def is_clearly_slower(now: Sequence[float], before: Sequence[float]) -> bool:
+    """By more than the boots' scatter explains, and more than a machine differs between days."""
+    freedom = len(now) + len(before) - 2
+    squares = sum((len(side) - 1) * scatter(side) ** 2 for side in (now, before))
+    margin = 2 * _ASSUMED_SCATTER
+    if freedom:
+        margin = float(stdtrit(freedom, 0.975)) * math.sqrt(squares / freedom)
+    loss = fmean(map(math.log, before)) - fmean(map(math.log, now))
+    return loss > max(_BETWEEN_DAYS, margin * math.sqrt(1 / len(now) + 1 / len(before)))
 
 
 def spoiled_pairs(pairs: Sequence[tuple[float, float]]) -> list[int]:

@@ -16,6 +16,7 @@ from typing import IO
 
 import psutil
 
+from tuner.accounts import Account
 from tuner.units import MIB
 
 WINDOWS = sys.platform == "win32"
@@ -24,6 +25,8 @@ CONDA_BIN = Path("Library/bin" if WINDOWS else "bin")
 CONFIG_HOME_VARIABLE = "APPDATA" if WINDOWS else "XDG_CONFIG_HOME"
 DRM_FOLDER = Path("/sys/class/drm")
 PROCESS_FOLDER = Path("/proc")
+EXEC_ARGUMENTS = 'exec "$0" "$@"'
+"""A script that starts a program whose path its launcher would misread."""
 _CGROUPS = Path("/sys/fs/cgroup")
 
 # The guard's second read returns when the pipe closes, which it does however we die.
@@ -38,7 +41,7 @@ _POSIX_LAUNCHER = 'echo $$ >&0; ulimit -c 0; exec "$@" </dev/null'
 
 
 def spawn_guarded(
-    argv: Sequence[str], env: Mapping[str, str], output: IO[bytes]
+    argv: Sequence[str], env: Mapping[str, str], output: IO[bytes], account: Account | None = None
 ) -> tuple[subprocess.Popen[bytes], subprocess.Popen[bytes]]:
     """Start a child in its own process group, and a guard that kills the group if we die."""
     if sys.platform == "win32":
@@ -71,6 +74,9 @@ def spawn_guarded(
         stdout=output,
         stderr=output,
         start_new_session=True,
+        user=account.uid if account else None,
+        group=account.gid if account else None,
+        extra_groups=account.groups if account else None,
     )
     return child, guard
 
@@ -181,7 +187,7 @@ def shell_line(
     if not words:
         return shlex.join(argv)
     # env would take a program path that holds "=" for one more variable.
-    through_shell = ["sh", "-c", 'exec "$0" "$@"'] if "=" in argv[0] else []
+    through_shell = ["sh", "-c", EXEC_ARGUMENTS] if "=" in argv[0] else []
     return shlex.join(["env", *words, *through_shell, *argv])
 
 

@@ -1,15 +1,18 @@
 """Running `tune` as a user does, and reading what it leaves."""
 
 import contextlib
+import io
 import json
 import os
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import httpx
 import psutil
 
+from tuner.cli.main import main
 from tuner.llamacpp.client import free_port
 
 TUNE = [sys.executable, "-m", "tuner"]
@@ -27,6 +30,20 @@ def run_tune(*arguments, env=None, cwd=None, expect=0):
     assert done.returncode == expect, done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def call_tune(*arguments, env=None, expect=0):
+    """The same in this process, which spares a second or two of imports."""
+    out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+    with (
+        mock.patch.dict(os.environ, env or {}),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        status = main([str(word) for word in arguments])
+    stdout, stderr = (stream.buffer.getvalue().decode() for stream in (out, err))
+    assert status in (expect if isinstance(expect, tuple) else [expect]), stdout + stderr
+    return subprocess.CompletedProcess(arguments, status, stdout, stderr)
 
 
 @contextlib.contextmanager

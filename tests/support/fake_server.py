@@ -8,6 +8,7 @@ import math
 import os
 import pickle
 import random
+import re
 import signal
 import sys
 import time
@@ -30,7 +31,8 @@ def visible_cards(rig):
     if (mask := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return cuda_order
     uuids = {card["uuid"]: index for index, card in enumerate(rig["cards"])}
-    return [uuids[w] if w in uuids else cuda_order[int(w)] for w in mask.split(",") if w]
+    named = [word for word in mask.split(",") if word in uuids or word.isdigit()]
+    return [uuids[word] if word in uuids else cuda_order[int(word)] for word in named]
 
 
 class Server:
@@ -115,6 +117,7 @@ class Server:
         # A full context takes minutes to read, and nothing checks a timer that claims too little.
         prompt_s = min(prompt_s, 0.2) if depth > 8192 else prompt_s / self.rig["speed_up"]
         token_s = 1 / self.machine.decode_tps(self.params, depth) / self.rig["speed_up"]
+        token_s /= 1.1 if self.rig.get("boosted", "nothing") in " ".join(sys.argv) else 1
         token_s = token_s if depth <= 512 else min(token_s, 0.001)  # Only the timed depth matters.
         tokens -= is_timed and self.has("stops_early")
         time.sleep(prompt_s)
@@ -146,7 +149,8 @@ class Server:
 
     def odds(self):
         """Two tokens, as far from even as gives the machine's KL divergence."""
-        tilt = math.sqrt(1 - math.exp(-2 * self.machine.kl(self.params))) / 2
+        kl = 0.3 if self.has("drifts") else self.machine.kl(self.params)
+        tilt = math.sqrt(1 - math.exp(-2 * kl)) / 2
         tops = [{"id": i, "logprob": math.log(p)} for i, p in enumerate([0.5 + tilt, 0.5 - tilt])]
         return [{"top_logprobs": tops}]
 
@@ -156,18 +160,26 @@ class Handler(BaseHTTPRequestHandler):
         fake = self.server.fake
         slot_ctx = 256 if fake.has("cuts_context") else int(fake.flags["-c"])
         props = {"model_path": fake.flags["-m"], "default_generation_settings": {"n_ctx": slot_ctx}}
+        if self.path == "/slots":
+            self.answer(200, [{"is_processing": (fake.folder / "busy").exists(), "id_task": 1}])
+            return
         self.answer(200, props if self.path == "/props" else {"status": "ok"})
 
     def do_POST(self):
         fake = self.server.fake
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.path == "/tokenize":
+        key = fake.flags.get("--api-key")
+        if key and self.headers["Authorization"] != f"Bearer {key}":
+            self.answer(401, {"error": {"code": 401, "message": "Invalid API Key"}})
+        elif self.path == "/tokenize":
             words = request["content"].encode().split()
             self.answer(200, {"tokens": [zlib.crc32(word) % VOCABULARY for word in words]})
         elif self.path == "/apply-template":
             self.answer(200, {"prompt": " ".join(turn["content"] for turn in request["messages"])})
         elif fake.has("fails_requests"):
             self.answer(500, {"error": {"code": 500, "message": "Compute error."}})
+        elif not request.get("stream"):
+            self.answer(200, {"content": "fake", "tokens_predicted": request["n_predict"]})
         else:
             self.send_response(200)
             self.end_headers()
@@ -195,6 +207,9 @@ def main(folder):
             size = card["total_mib"]
             print(f"  CUDA{index}: {card['name']} ({size} MiB, {size - 200} MiB free)")
     else:
+        known = re.findall(r"-[\w-]+", rig["help"])
+        if unknown := [w for w in words if re.match(r"--?[a-z]", w) and w not in known]:
+            sys.exit(f"error: invalid argument: {unknown[0]}")
         flags = dict(zip(words, [*words[1:], ""], strict=True))
         fake = Server(folder, rig, flags)
         fake.load()

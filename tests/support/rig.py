@@ -52,6 +52,18 @@ class Rig:
         self._settings |= settings
         (self.folder / "rig.json").write_text(json.dumps(self._settings))
 
+    def upgrade(self, *, truth=None, **settings):
+        """Another build in the same place."""
+        with self.server.open("a") as script:
+            script.write("# upgraded\n")
+        self.machine = replace(self.machine, **(truth or {}))
+        (self.folder / "machine.pickle").write_bytes(pickle.dumps(self.machine))
+        self.configure(**settings)
+
+    def retune(self, *more, expect=0):
+        done = run_tune("retune", self.run, "--json", *more, env=self.env, expect=expect)
+        return json.loads(done.stdout)
+
     def arguments(self, *more):
         common = ["--model", self.model, "--server", self.server, "--out", self.run]
         sizes = ["--ctx", self.scenario.ctx, "--prompt-tokens", 512, "--gen-tokens", 16]

@@ -17,7 +17,6 @@ from tuner.cli.output import printable, write_line
 from tuner.progress import Listener
 from tuner.records import Boot, Job, Manifest, Phase, Stage, Status, Trial, VramPeak
 from tuner.report.phrases import hardware_lines, job_line, server_line
-from tuner.store.folder import resume_command
 from tuner.units import MIB, format_duration
 
 _REFRESHES_PER_S = 2  # Drawing takes CPU from the server that is being timed.
@@ -26,7 +25,7 @@ _PLAIN_DOWNLOAD_STEPS = 4
 
 class PlainDisplay(Listener):
     def __init__(self) -> None:
-        self.folder: Path | None = None
+        self.command_to_go_on: str | None = None
         self._told: set[object] = set()
         self._ends_at = math.inf
 
@@ -42,8 +41,8 @@ class PlainDisplay(Listener):
         if total_bytes > 10 * MIB and step and self._is_new((what, step)):
             self._line(_download_text(what, done_bytes, total_bytes))
 
-    def run_started(self, folder: Path) -> None:
-        self.folder = folder
+    def run_started(self, folder: Path, command_to_go_on: str) -> None:
+        self.command_to_go_on = command_to_go_on
         self._line(f"Run folder: {folder}")
 
     def job_started(self, manifest: Manifest, job: Job) -> None:
@@ -146,9 +145,8 @@ def progress_display() -> Iterator[Listener]:
                 stack.callback(_stop, live)
             yield display
     except KeyboardInterrupt:
-        if not display.folder:
+        if not (again := display.command_to_go_on):
             raise
-        again = resume_command(display.folder)
         raise KeyboardInterrupt(f"The finished trials are kept. Carry on with {again}") from None
 
 

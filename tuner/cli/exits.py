@@ -5,7 +5,8 @@ import signal
 import time
 from collections.abc import Iterator
 
-DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+DONE, FAILED, BAD_INPUT, REGRESSED, INTERRUPTED = 0, 1, 2, 3, 130
+OF_VERDICT = {"failed": FAILED, "regressed": REGRESSED}
 
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 _CLEAN_UP_S = 3

@@ -5,9 +5,11 @@ import json
 import os
 import sys
 from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
 from typing import TextIO
 
-from tuner.errors import TuneError
+from tuner.errors import BadInput, TuneError
 
 JSON_VERSION = 1
 _CONTROLS = {
@@ -39,6 +41,20 @@ def print_paragraphs(paragraphs: list[str]) -> None:
 
 def print_json(fields: Mapping[str, object]) -> None:
     write_line(sys.stdout, json.dumps({"version": JSON_VERSION, **fields}, indent=2))
+
+
+def note(text: str) -> None:
+    write_line(sys.stderr, f"note: {text}")
+
+
+def save(path: Path, content: bytes, mode: int = 0o666) -> None:
+    try:
+        with open(path, "wb", opener=partial(os.open, mode=mode)) as file:
+            file.write(content)
+    except OSError as error:
+        raise BadInput(
+            f"Cannot write {path}: {error.strerror}.", "Give another --output."
+        ) from error
 
 
 def complain(error: TuneError, *, as_json: bool) -> None:

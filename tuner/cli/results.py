@@ -2,7 +2,7 @@
 
 from tuner.cli import exits
 from tuner.cli.output import complain, print_json, print_paragraphs
-from tuner.exports.shell import shell_command
+from tuner.exports.served import served
 from tuner.report.summary import comparison, job_summary
 from tuner.store.results import results_of
 from tuner.workflows.tune import Run
@@ -39,7 +39,7 @@ def _as_text(run: Run) -> list[str]:
         trials = [trial for trial in run.trials if trial.model == job.model]
         paragraphs += job_summary(run.manifest, job, trials, finals.get(job.model))
         if final := finals.get(job.model):
-            paragraphs.append(f"FINAL command:\n{shell_command(final, run.manifest.launch)}")
+            paragraphs.append(f"FINAL command:\n{served(final, run.manifest.launch).shell_line()}")
     if len(run.finals) > 1:
         paragraphs.append(comparison(run.finals))
     return paragraphs

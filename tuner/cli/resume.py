@@ -9,5 +9,7 @@ from tuner.workflows.resume import resume
 
 def run(arguments: Namespace) -> int:
     with progress_display() as display:
-        result = resume(arguments.run.expanduser(), display, allow_busy=arguments.allow_busy)
+        result = resume(
+            arguments.run, display, allow_busy=arguments.allow_busy, stop_unit=arguments.stop_unit
+        )
     return print_run(result, as_json=arguments.json)

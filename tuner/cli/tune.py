@@ -17,7 +17,7 @@ def run(
     arguments: Namespace, complete: Callable[[Request, Listener], Request] | None = None
 ) -> int:
     with progress_display() as display:
-        request = request_from(arguments)
+        request = request_from(arguments, Request)
         request = complete(request, display) if complete else request
         result = dry_run(request, display) if arguments.dry_run else tune(request, display)
     if isinstance(result, DryRun):

@@ -1,10 +1,13 @@
-"""FINAL as a line to paste."""
+"""FINAL as a script."""
 
 from tuner import system
-from tuner.records import Final, Launch
+from tuner.exports.served import Export, Served, commented, provenance
+from tuner.records import Final
 
 
-def shell_command(final: Final, launch: Launch) -> str:
-    """What was measured, with the user's address and logging flags put back."""
-    unset = [name for name in launch.unset_env if name not in final.env]
-    return system.shell_line([*final.command, *launch.serving_flags], final.env, unset)
+def shell_script(final: Final, launch: Served) -> Export:
+    """With exec, since a shell that forwards a signal delivers it twice and can hang the server."""
+    heading = commented(provenance(final))
+    if system.WINDOWS:
+        return Export(f"{heading}{launch.shell_line()} @args\n")
+    return Export(f'#!/bin/sh\n{heading}exec {launch.shell_line()} "$@"\n')

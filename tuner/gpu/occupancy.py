@@ -46,7 +46,12 @@ def check_neighbours(
         users = card.users() if card else []
         if rivals := servers.intersection(users):
             cause = f"GPU {gpu.number} is in use by {_describe(min(rivals))}."
-            _object(cause, "Stop it, or choose other --gpus.", listener, allow_busy)
+            _object(
+                cause,
+                "Stop it, give its unit to --stop-unit, or choose other --gpus.",
+                listener,
+                allow_busy,
+            )
             continue
         if card and (load := _load(card)):
             listener.warn(f"GPU {gpu.number} is in use ({load}). Speeds and fit will reflect that.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tuner.errors import BadInput
+from tuner.system import EXEC_ARGUMENTS
 
 _WRAPPERS = {"env", "exec", "nohup", "sudo", "time", "nice", "setsid", "stdbuf", "$"}
 _WRAPPER_OPTIONS_WITH_VALUES = {"-u", "-n", "-g"}
@@ -50,6 +51,8 @@ def command_of(words: list[str], env: dict[str, str], folder: Path) -> Command:
         elif Path(words[0]).name in _WRAPPERS:
             wrapped = True
         elif wrapped and words[0].startswith("-"):
+            if words[0] == "-u" and words[1:]:
+                env.pop(words[1], None)
             del words[: words[0] in _WRAPPER_OPTIONS_WITH_VALUES]
         else:
             break
@@ -57,6 +60,8 @@ def command_of(words: list[str], env: dict[str, str], folder: Path) -> Command:
     if not words or words[0].startswith("-"):
         return Command(None, words, env, folder)
     name = Path(words[0]).name
+    if name in _SHELLS and words[1:3] == ["-c", EXEC_ARGUMENTS] and words[3:]:
+        return Command(words[3], _without_verb(words[4:]), env, folder)
     if name in _SHELLS and len(words) > 2 and words[1].endswith("c"):
         return parse_command(words[2], env, folder)
     if name in _CONTAINERS | _CPU_BINDERS | _SHELLS:
@@ -65,7 +70,11 @@ def command_of(words: list[str], env: dict[str, str], folder: Path) -> Command:
             "Give --baseline the server's own command, and run tune the way that the server runs.",
         )
     program = str(folder / words[0]) if "/" in words[0] else words[0]
-    return Command(program, words[2 if words[1:2] in (["serve"], ["server"]) else 1 :], env, folder)
+    return Command(program, _without_verb(words[1:]), env, folder)
+
+
+def _without_verb(arguments: list[str]) -> list[str]:
+    return arguments[arguments[:1] in (["serve"], ["server"]) :]
 
 
 def _expand_variables(text: str, known: dict[str, str]) -> str:

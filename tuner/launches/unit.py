@@ -3,7 +3,8 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from tuner import system
@@ -22,33 +23,60 @@ def is_unit(text: str) -> bool:
     return text.endswith(".service") and (Path(text).is_file() or not re.search(r"\s", text))
 
 
+@dataclass(frozen=True)
+class Unit:
+    command: Command
+    settings: dict[str, list[str]]
+    """Of its [Service] section."""
+    spellings: dict[str, str]
+    """How each argument is written there, before variables and specifiers are filled in."""
+
+
 def read_unit(name_or_path: str) -> Command:
-    name = Path(name_or_path).name
-    settings = _service_settings(_unit_text(name_or_path))
+    return parse_unit(_unit_text(name_or_path), Path(name_or_path).name).command
+
+
+def parse_unit(text: str, name: str) -> Unit:
+    settings = service_settings(text)
     home = Path(f"~{settings.get('User', [''])[-1]}")
     home = Path(os.path.expanduser(home))  # noqa: PTH111  This one allows an unknown user.
     instance = name.removesuffix(".service").partition("@")[2]
+    credentials = f"/run/credentials/{name}"
     specifiers = {"%": "%", "h": str(home), "n": name, "i": instance, "I": instance}
+    specifiers |= {"N": name.removesuffix(".service"), "d": credentials}
 
     def resolved(text: str) -> str:
         return re.sub(r"%(.)", lambda match: specifiers.get(match[1], match[0]), text)
 
+    env = _environment(settings, resolved)
+    if not settings.get("ExecStart"):
+        raise BadInput(f"{name} has no ExecStart under [Service].", "Check the unit.")
+    written = _tokens(settings["ExecStart"][-1])
+    program = resolved(_unquoted(written[0]))
+    marks = program[: len(program) - len(program.lstrip("-@:+!"))]
+    variables = {"CREDENTIALS_DIRECTORY": credentials, "HOME": str(home), **env}
+    arguments, spellings = [], {}
+    for token in written[2 if "@" in marks else 1 :]:
+        word = resolved(_unquoted(token))
+        words = [word] if ":" in marks else _substituted(word, variables)
+        arguments += words
+        if len(words) == 1 and ":" not in marks:
+            spellings[words[0]] = token
+    folder = resolved(settings.get("WorkingDirectory", ["/"])[-1]).lstrip("-")
+    folder_path = home if folder == "~" else Path(folder)
+    return Unit(
+        command_of([program[len(marks) :], *arguments], env, folder_path), settings, spellings
+    )
+
+
+def _environment(settings: dict[str, list[str]], resolved: Callable[[str], str]) -> dict[str, str]:
     env: dict[str, str] = {}
     for line in settings.get("Environment", []):
         env |= dict(resolved(word).partition("=")[::2] for word in _words(line))
     for path in settings.get("EnvironmentFile", []):
         env |= _environment_file(resolved(path))
-    if not settings.get("ExecStart"):
-        raise BadInput(f"{name_or_path} has no ExecStart under [Service].", "Check the unit.")
-    words = [resolved(word) for word in _words(settings["ExecStart"][-1])]
-    prefixes = re.match(r"[-@:+!]*", words[0])
-    marks = prefixes[0] if prefixes else ""
-    arguments = words[2 if "@" in marks else 1 :]
-    if ":" not in marks:
-        arguments = [part for word in arguments for part in _substituted(word, env)]
-    folder = resolved(settings.get("WorkingDirectory", ["/"])[-1]).lstrip("-")
-    folder_path = home if folder == "~" else Path(folder)
-    return command_of([words[0][len(marks) :], *arguments], env, folder_path)
+    unset = {word for line in settings.get("UnsetEnvironment", []) for word in _words(line)}
+    return {name: value for name, value in env.items() if name not in unset}
 
 
 def _unit_text(name_or_path: str) -> str:
@@ -76,7 +104,7 @@ def _with_drop_ins(unit: Path, folders: list[Path]) -> str:
     return "\n\n".join(read_text(path, _MAX_FILE_BYTES) for path in paths)
 
 
-def _service_settings(text: str) -> dict[str, list[str]]:
+def service_settings(text: str) -> dict[str, list[str]]:
     """Each key's values in order. An empty value clears those before it."""
     uncommented = re.sub(r"(?m)^[ \t]*[#;].*\n?", "", text)
     settings: dict[str, list[str]] = {}
@@ -92,12 +120,19 @@ def _service_settings(text: str) -> dict[str, list[str]]:
     return settings
 
 
-def _words(line: str) -> Iterator[str]:
+def _words(line: str) -> list[str]:
+    return [_unquoted(token) for token in _tokens(line)]
+
+
+def _tokens(line: str) -> list[str]:
     if _WORD.sub("", line).strip():
         raise BadInput("The unit has a quote that is never closed.", "Run systemd-analyze verify.")
-    for word in _WORD.findall(line):
-        unquoted = "".join("".join(groups) for groups in _PIECE.findall(word))
-        yield re.sub(r"\\(x[0-9a-fA-F]{2}|.)", _unescaped, unquoted)
+    return _WORD.findall(line)
+
+
+def _unquoted(token: str) -> str:
+    text = "".join("".join(groups) for groups in _PIECE.findall(token))
+    return re.sub(r"\\(x[0-9a-fA-F]{2}|.)", _unescaped, text)
 
 
 def _unescaped(match: re.Match[str]) -> str:
@@ -107,7 +142,7 @@ def _unescaped(match: re.Match[str]) -> str:
 def _substituted(word: str, env: dict[str, str]) -> list[str]:
     """$NAME as a whole word is split at spaces; ${NAME} never is."""
     if whole := re.fullmatch(r"\$(\w+)", word):
-        return list(_words(env.get(whole[1], "")))
+        return _words(env.get(whole[1], ""))
     return [re.sub(r"\$\$|\$\{(\w+)\}", lambda m: env.get(m[1], "") if m[1] else "$", word)]
 
 

@@ -35,6 +35,16 @@ def adapt_space(
     return adapted
 
 
+def adapt_params(params: Params, space: Space, options: Options) -> Params:
+    """A configuration of another build, without what this one lacks."""
+    known = {name: Knob(name, (), "the current settings") for name in BUILTINS} | space
+    pins = {name: replace(known[name], values=(v,)) for name, v in params.items() if name in known}
+    values = {
+        name: knob.values[0] for name, knob in adapt_space(pins, options, [], Listener()).items()
+    }
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def build_defaults(options: Options, cores: int) -> Params:
     """What the build does with each knob that is not stated."""
     defaults: Params = {"t": cores, "b": 2048, "ub": 512, "loadMode": AUTO, "splitMode": "layer"}

@@ -11,6 +11,7 @@ from tuner.launches.command import Command
 from tuner.llamacpp import reserved
 from tuner.llamacpp.fixed import is_known, split_flags
 from tuner.llamacpp.help import Options
+from tuner.llamacpp.upgrade import FLAG
 from tuner.space.knobs import parse_switch
 
 _SLOTS_BY_DEFAULT = 4
@@ -99,7 +100,7 @@ def _without_unknown(words: list[str], options: Options, baseline: Baseline) -> 
     """An upgrade may have removed a flag. That fails the baseline, but the others still count."""
     kept, dropping = [], False
     for word in words:
-        if re.fullmatch(r"--?[A-Za-z][\w.-]*", flag := word.partition("=")[0]):
+        if FLAG.fullmatch(flag := word.partition("=")[0]):
             dropping = not is_known(flag.replace("_", "-"), options)
             baseline.unknown += [flag] * dropping
         if not dropping:

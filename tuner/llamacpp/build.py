@@ -1,17 +1,17 @@
 """Finding a llama-server, and learning from the binary itself what it can do."""
 
-import hashlib
 import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from tuner import system
+from tuner.accounts import Account
 from tuner.errors import BadInput
 from tuner.llamacpp.environment import child_environment
+from tuner.llamacpp.fingerprints import fingerprint, stamp
 from tuner.llamacpp.help import Options, parse_help
 from tuner.process import capture
 from tuner.records import Server
@@ -64,24 +64,34 @@ def find_server(given: str | None) -> list[str]:
     return [str(program), "serve"] if program.stem == "llama" else [str(program)]
 
 
-def probe_build(command: Sequence[str], env: Mapping[str, str]) -> Build:
-    options = parse_help(ask(command, ["--help"], env))
+def probe_build(
+    command: Sequence[str], env: Mapping[str, str], account: Account | None = None
+) -> Build:
+    options = parse_help(ask(command, ["--help"], env, account))
     if not {"--port", "--ctx-size", "--parallel"} <= options.keys():
         raise BadInput(
             f"{command[0]} is not a llama-server, to judge by its --help.", _INSTALL_HINT
         )
-    version = re.search(r"^version: (.+)", ask(command, ["--version"], env), re.MULTILINE)
+    version = re.search(r"^version: (.+)", ask(command, ["--version"], env, account), re.MULTILINE)
     server = Server(
         command=list(command),
         version=version[1].strip() if version else "unknown",
+        stamp=stamp(command),
         fingerprint=fingerprint(command),
     )
     return Build(server, options)
 
 
-def ask(command: Sequence[str], flags: Sequence[str], env: Mapping[str, str]) -> str:
+def ask(
+    command: Sequence[str],
+    flags: Sequence[str],
+    env: Mapping[str, str],
+    account: Account | None = None,
+) -> str:
     """What the binary prints for a question such as --help."""
-    exit_code, output = capture([*command, *flags], child_environment(env), PROBE_TIMEOUT_S)
+    exit_code, output = capture(
+        [*command, *flags], child_environment(env), PROBE_TIMEOUT_S, account
+    )
     if exit_code != 0:
         last_line = output.strip().rpartition("\n")[2][:200] or "it printed nothing"
         ending = "hung" if exit_code is None else system.fatal_signal(exit_code) or "failed"
@@ -90,28 +100,3 @@ def ask(command: Sequence[str], flags: Sequence[str], env: Mapping[str, str]) ->
             "Check that this llama-server runs on this machine, or give --server another.",
         )
     return output
-
-
-def fingerprint(command: Sequence[str]) -> str:
-    """A hash of the binary and its libraries, which hold most of the code. Versions can lie."""
-    program = Path(command[0]).resolve()
-    folders = [program.parent, *program.parent.parent.glob("lib*")]
-    folders += program.parent.parent.glob("lib/*-linux-gnu")
-    libraries = {
-        library.resolve()
-        for folder in folders
-        for pattern in ("libllama*", "libggml*", "libmtmd*", "llama*.dll", "ggml*.dll")
-        for library in folder.glob(pattern)
-    }
-    digests = []
-    for path in [program, *sorted(libraries)]:
-        if path.is_file() and os.access(path, os.R_OK):
-            status = path.stat()
-            digests.append(_digest(path, status.st_size, status.st_ctime_ns))
-    return hashlib.sha256("".join(digests).encode()).hexdigest()[:16]
-
-
-@cache
-def _digest(path: Path, _size: int, _changed_ns: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -40,7 +40,7 @@ def inherit_environment(
     }
     if "GGML_CUDA_ENABLE_UNIFIED_MEMORY" in env:
         listener.warn("GGML_CUDA_ENABLE_UNIFIED_MEMORY is set: VRAM overflows silently into RAM.")
-    return env | _config_file_overrides(listener), unset
+    return env | config_file_overrides(listener), unset
 
 
 def child_environment(env: Mapping[str, str], unset: Collection[str] = ()) -> dict[str, str]:
@@ -48,7 +48,7 @@ def child_environment(env: Mapping[str, str], unset: Collection[str] = ()) -> di
     neutral = {
         name: value
         for name, value in os.environ.items()
-        if not (_HIDDEN_FLAGS.fullmatch(name) or _INFLUENTIAL.fullmatch(name) or name in unset)
+        if not (affects_server(name) or name in unset)
     }
     # Without this, an aborting server first runs gdb on itself.
     return {**neutral, "GGML_NO_BACKTRACE": "1", **env}
@@ -58,7 +58,15 @@ def system_config_file() -> Path:
     return system.system_config_folder() / "llama.cpp" / "config.ini"
 
 
-def _config_file_overrides(listener: Listener) -> dict[str, str]:
+def user_config_file() -> Path:
+    return system.user_config_folder() / "llama.cpp" / "config.ini"
+
+
+def affects_server(variable: str) -> bool:
+    return bool(_HIDDEN_FLAGS.fullmatch(variable) or _INFLUENTIAL.fullmatch(variable))
+
+
+def config_file_overrides(listener: Listener) -> dict[str, str]:
     """llama.cpp has no switch for its config files. The user's can be hidden; the other cannot."""
     if keys := _keys_in(system_config_file()):
         folded = {key: re.sub("[-_]", "", key.lower()) for key in keys}
@@ -72,8 +80,7 @@ def _config_file_overrides(listener: Listener) -> dict[str, str]:
             f"{system_config_file()} sets {', '.join(keys)}. Builds that read it apply that to "
             "every trial, unless a flag says otherwise."
         )
-    user_file = system.user_config_folder() / "llama.cpp" / "config.ini"
-    if not _keys_in(user_file):
+    if not _keys_in(user_file := user_config_file()):
         return {}
     listener.warn(
         f"Hiding {user_file} from the trials and the final command. "

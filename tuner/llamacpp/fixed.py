@@ -13,6 +13,7 @@ from tuner.records import Value
 from tuner.space.knobs import BUILTINS, DRAFT_MODEL, SHORTHANDS, Builtin, Knob, Space
 
 _AS_WE_SET_THEM = {("--fit", "off"), ("--main-gpu", "0")}
+_DRAFTING = {"--model-draft", "-devd", "-ngld"}
 _ORIGIN = "the flags after --"
 _VALUED_KNOBS = {flag: knob for knob in BUILTINS.values() for flag in knob.flags}
 _SWITCH_KNOBS = {flag: knob for knob in SHORTHANDS.values() for flag in knob.flags}
@@ -56,6 +57,12 @@ def sort_fixed_flags(words: Sequence[str], options: Options, listener: Listener)
 
 def is_known(flag: str, options: Options) -> bool:
     return flag in options or flag in _VALUED_KNOBS or flag in _SWITCH_KNOBS
+
+
+def is_tuned(flag: str, options: Options) -> bool:
+    """Whether the flag is one that a search may add, change or take away."""
+    spellings = options[flag].flags if flag in options else ()
+    return flag in _VALUED_KNOBS or flag in _SWITCH_KNOBS or not _DRAFTING.isdisjoint(spellings)
 
 
 def split_flags(words: Sequence[str], options: Options) -> Iterator[tuple[str, list[str]]]:

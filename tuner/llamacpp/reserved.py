@@ -10,6 +10,8 @@ SERVING = {
 }
 """How a server is reached and what it logs. Trials set these for themselves."""
 
+ALIAS = {"-a", "--alias"}
+
 _MODEL = "Give the model's path to --model, before the --."
 OWNED = {
     "--model": _MODEL,

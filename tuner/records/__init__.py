@@ -29,11 +29,13 @@ from tuner.records.trials import (
     Trial,
     VramPeak,
 )
+from tuner.records.upkeep import Deployment, Night, Retuned, RetuneVerdict
 
 __all__ = [
     "FORMAT_VERSION",
     "Boot",
     "Candidate",
+    "Deployment",
     "Device",
     "Distribution",
     "Estimate",
@@ -45,6 +47,7 @@ __all__ = [
     "Job",
     "Launch",
     "Manifest",
+    "Night",
     "Objective",
     "Params",
     "Phase",
@@ -54,6 +57,8 @@ __all__ = [
     "Prompt",
     "Record",
     "Result",
+    "RetuneVerdict",
+    "Retuned",
     "Sample",
     "Server",
     "Settings",

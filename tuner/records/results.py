@@ -60,6 +60,11 @@ class Final(Result):
     could_have_missed: float | None
     held_back: Result | None
     """A faster configuration that the prefill guard kept from winning."""
+    round: int = 1
+    created: str | None = None
+    server_version: str | None = None
+    reference_trial: int | None = None
+    """The f16 reference that the next build's output will be compared with."""
 
 
 class Preview(Record):

@@ -37,6 +37,8 @@ class Server(Record):
     command: list[str]
     version: str
     fingerprint: str
+    stamp: str | None = None
+    """Of its files' sizes and change times. While that holds, they need not be read again."""
 
 
 class Prompt(Record):
@@ -64,6 +66,8 @@ class Job(Record):
     prompt_tokens: int
     gen_tokens: int
     draft_path: str | None = None
+    preset_knobs: list[str] = []
+    """Those of its space that the user did not write."""
 
 
 class Settings(Record):
@@ -100,6 +104,8 @@ class Launch(Record):
     """Address, key-file and logging flags: in the printed command, never in a trial."""
     env: dict[str, str]
     unset_env: list[str]
+    dropped_flags: list[str] = []
+    """What an upgrade removed from `flags`. A later build may have them again."""
 
 
 class Manifest(Record):
@@ -112,3 +118,7 @@ class Manifest(Record):
     launch: Launch
     server: Server
     hardware: Hardware
+    round: int = 1
+    """The last round that gave every model a FINAL. The fingerprints are that round's."""
+    surroundings: dict[str, str] = {}
+    """Fingerprints of whatever else a server reads, by what to call it."""

@@ -159,6 +159,7 @@ class Trial(Boot):
     probe: Probe | None = None
     """Kept for a reference only."""
     kl: float | None = None
+    kl_from_last_build: float | None = None
     other_cpu_cores: float | None = None
     """How busy other programs kept the machine meanwhile."""
     stopped_at: Progress | None = None

@@ -2,7 +2,7 @@
 
 import math
 
-from tuner.records import Hardware, Job, Manifest
+from tuner.records import Gain, Hardware, Job, Manifest
 from tuner.units import plural
 
 
@@ -33,3 +33,7 @@ def job_line(manifest: Manifest, job: Job) -> str:
 
 def allowance(kl: float) -> str:
     return f"--max-kl {math.ceil(kl * 1100) / 1000:g} would allow it."
+
+
+def percent(gain: Gain) -> str:
+    return f"{gain.ratio - 1:+.1%} ({gain.low - 1:+.1%} to {gain.high - 1:+.1%})"

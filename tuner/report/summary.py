@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from textwrap import fill
 
-from tuner.records import Final, Gain, Job, Manifest, Phase, Trial, Verdict
-from tuner.report.phrases import allowance, job_line
+from tuner.records import Final, Job, Manifest, Phase, Trial, Verdict
+from tuner.report.phrases import allowance, job_line, percent
 from tuner.report.tables import ranking, side_by_side
 from tuner.units import plural
 
@@ -62,7 +62,7 @@ def _verdict(final: Final) -> str:
     gains = {final.objective.value: final.gain}
     gains |= {"decode": final.decode_gain, "prefill": final.prefill_gain}
     figures = (
-        f"{', '.join(f'{name} {_percent(gain)}' for name, gain in gains.items())}. The ranges are "
+        f"{', '.join(f'{name} {percent(gain)}' for name, gain in gains.items())}. The ranges are "
         f"95% intervals of the speed, from {plural(final.gain.pairs, 'pair')} of boots."
     )
     if final.verdict is Verdict.IMPROVED:
@@ -119,7 +119,3 @@ def _fit_notes(manifest: Manifest, final: Final) -> list[str]:
     if "server log" in (final.vram_source or ""):
         notes.append("VRAM is the server's own buffer sizes, without the driver's overhead.")
     return notes
-
-
-def _percent(gain: Gain) -> str:
-    return f"{gain.ratio - 1:+.1%} ({gain.low - 1:+.1%} to {gain.high - 1:+.1%})"

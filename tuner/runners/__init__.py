@@ -23,6 +23,8 @@ class Orders:
     probe_tokens: int | None = None
     """Check the output after this much fixed text."""
     reference: Probe | None = None
+    last_build: Probe | None = None
+    """The reference that the last good build gave."""
     max_kl: float | None = None
     fill: bool = False
 

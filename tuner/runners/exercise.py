@@ -1,6 +1,7 @@
 """Carrying out a trial's orders on a server that is ready."""
 
 from dataclasses import dataclass, field
+from functools import cache
 
 from tuner.records import Boot, Objective, Params, Phase, Probe, Sample, Settings, Status
 from tuner.runners import Orders
@@ -18,6 +19,7 @@ class Findings:
     throughput_tps: float | None = None
     probe: Probe | None = None
     kl: float | None = None
+    kl_from_last_build: float | None = None
     full_context: Sample | None = None
 
 
@@ -27,15 +29,26 @@ def exercise(
     if orders.timed:
         workload.warm_up()
         _time(workload, boot, orders, settings, findings)
-    if orders.probe_tokens and boot.phase is Phase.REFERENCE:
-        findings.probe = workload.probe(orders.probe_tokens)
-    elif orders.probe_tokens:
-        if orders.reference:
-            findings.kl = divergence(orders.reference, workload.probe(orders.probe_tokens))
-            gate(findings.kl, boot.params, orders)
-        workload.check_generation(orders.probe_tokens)
+    if orders.probe_tokens:
+        _check_output(workload, boot, orders, orders.probe_tokens, findings)
     if orders.fill:
         findings.full_context = workload.fill_context(settings)
+
+
+def _check_output(
+    workload: Workload, boot: Boot, orders: Orders, tokens: int, findings: Findings
+) -> None:
+    probe = cache(workload.probe)
+    if boot.phase is Phase.REFERENCE:
+        findings.probe = probe(tokens)
+    if reference := orders.reference:
+        findings.kl = divergence(reference, probe(reference.tokens))
+    if reference := orders.last_build:
+        findings.kl_from_last_build = divergence(reference, probe(reference.tokens))
+    gate(findings.kl, boot.params, orders)
+    gate(findings.kl_from_last_build, boot.params, orders, "the last good build")
+    if boot.phase is not Phase.REFERENCE:
+        workload.check_generation(tokens)
 
 
 def _time(
@@ -61,7 +74,7 @@ def _time(
         findings.throughput_tps = workload.throughput_tps(settings)
 
 
-def gate(kl: float | None, params: Params, orders: Orders) -> None:
+def gate(kl: float | None, params: Params, orders: Orders, source: str = "f16") -> None:
     """End the trial if its output is too far from the reference."""
     if kl is None or orders.max_kl is None or kl <= orders.max_kl:
         return
@@ -69,6 +82,6 @@ def gate(kl: float | None, params: Params, orders: Orders) -> None:
     blamed = is_quantized(params) and params.get("splitMode") != "tensor"
     raise TrialAborted(
         Status.BAD_OUTPUT,
-        f"its output is a KL divergence of {kl:.4f} from f16, over --max-kl {orders.max_kl:g}",
+        f"its output is a KL divergence of {kl:.4f} from {source}, over --max-kl {orders.max_kl:g}",
         refused=cache_of(params) if blamed else {},
     )

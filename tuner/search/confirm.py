@@ -4,6 +4,7 @@ The leader of a search is partly its luckiest boot, so none of the search's figu
 """
 
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from tuner.records import Gain, Objective, Phase, Status, Trial, Verdict
 from tuner.runners import Orders
@@ -66,9 +67,7 @@ def _alone(problem: Problem, lab: Lab, standings: Standings, finalist: Entry) ->
         for entry in standings.entries.values()
         if kept and entry is not finalist and not standings.sacrifices_prefill(entry)
     ]
-    while len(boots := _fresh_boots(problem, lab, trial)) < (
-        _BOOTS_TO_GAUGE_NOISE if rivals else 1
-    ):
+    while len(boots := _fresh_boots(problem, lab, trial)) < _wanted(problem, boots, bool(rivals)):
         if boots and lab.seconds_left() < trial.duration_s:
             break
         if not _boot(lab, trial):
@@ -79,6 +78,15 @@ def _alone(problem: Problem, lab: Lab, standings: Standings, finalist: Entry) ->
     scores = [boot.score(problem.settings.objective) for boot in (trial, *boots)]
     missed = max(0, highest_ratio(max(rivals), scores) - 1) if rivals else None
     return Outcome(Verdict.NO_GAIN, boots, proof, boots, could_have_missed=missed)
+
+
+def _wanted(problem: Problem, boots: list[Trial], has_rivals: bool) -> int:
+    """More than one boot only where something hangs on their scatter."""
+    if past := problem.past:
+        scores = [boot.score(problem.settings.objective) for boot in boots]
+        suspect = scores and fmean(scores) < (1 - 2 * TIE) * fmean(past.scores)
+        return _BOOTS_TO_GAUGE_NOISE if suspect else 1
+    return _BOOTS_TO_GAUGE_NOISE if has_rivals else 1
 
 
 def _duel(problem: Problem, lab: Lab, finalist: Trial, baseline: Trial) -> Outcome | None:

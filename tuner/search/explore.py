@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
+from tuner.placement.planner import Plan
 from tuner.records import Candidate, Phase, Progress, Status, Trial
 from tuner.runners import Orders, Watch
 from tuner.search import schedule
 from tuner.search.choosing import Chooser
 from tuner.search.lab import Lab, Problem
-from tuner.search.labels import BASELINE
+from tuner.search.labels import BASELINE, label_of
 from tuner.search.openings import baseline_plan
 from tuner.search.proof import check_if_lossy
 from tuner.search.screening import objection
@@ -25,7 +25,7 @@ _BASELINE_PLACEMENTS = 3
 def explore(problem: Problem, lab: Lab) -> None:
     if any(trial.phase is Phase.CONFIRM for trial in lab.trials):
         return
-    if all(trial.phase is Phase.BASELINE for trial in lab.trials):
+    if not problem.past and all(trial.phase is Phase.BASELINE for trial in lab.trials):
         _measure_baseline(problem, lab)
     study = Study(problem.grid, problem.settings, lab.trials)
     chooser = Chooser(problem, study)
@@ -40,10 +40,14 @@ def explore(problem: Problem, lab: Lab) -> None:
             continue
         if _is_hopeless(lab.trials) or not (choice := chooser.choose(standings)):
             return
-        # A control is never pruned: how slow it is now is the very thing that it measures.
-        rival = leader if leader and choice[0] is not leader.trial else None
-        measure = partial(_measure, lab, *choice, rival, reserve_s)
-        study.run(choice[0].choices, rival.latest if rival else None, measure)
+        _measure(lab, study, *choice, leader, reserve_s)
+
+
+def measure_plan(problem: Problem, lab: Lab, plan: Plan) -> None:
+    """One search boot of the caller's choosing."""
+    study = Study(problem.grid, problem.settings, lab.trials)
+    leader = Standings(problem, lab.trials).leader
+    _measure(lab, study, plan, Phase.SEARCH, label_of(plan, problem.grid), leader, 0)
 
 
 def _measure_baseline(problem: Problem, lab: Lab) -> None:
@@ -73,21 +77,27 @@ def _warn_of_short_time(problem: Problem, lab: Lab, trial: Trial) -> None:
 
 def _measure(
     lab: Lab,
+    study: Study,
     candidate: Candidate,
     phase: Phase,
     label: str,
-    rival: Entry | None,
+    leader: Entry | None,
     reserve_s: float,
-    pruner: Watch,
-) -> Trial:
-    def watch(progress: Progress) -> str | None:
-        return "out of time" if lab.seconds_left() < reserve_s else pruner(progress)
+) -> None:
+    # A control is never pruned: how slow it is now is the very thing that it measures.
+    rival = leader.latest if leader and candidate is not leader.trial else None
 
-    orders = Orders(watch=watch)
-    if rival:
-        drafts = rival.latest.samples[0].kind is not None
-        orders = replace(orders, rival_tps=rival.latest.decode_tps, rival_drafts=drafts)
-    return lab.run(candidate, phase, label, orders)
+    def measure(pruner: Watch) -> Trial:
+        def watch(progress: Progress) -> str | None:
+            return "out of time" if lab.seconds_left() < reserve_s else pruner(progress)
+
+        orders = Orders(watch=watch)
+        if rival:
+            drafts = rival.samples[0].kind is not None
+            orders = replace(orders, rival_tps=rival.decode_tps, rival_drafts=drafts)
+        return lab.run(candidate, phase, label, orders)
+
+    study.run(candidate.choices, rival, measure)
 
 
 def _is_hopeless(trials: Sequence[Trial]) -> bool:

@@ -5,6 +5,7 @@ from tuner.space.grid import Grid
 from tuner.space.knobs import ALL_LAYERS
 
 BASELINE = "baseline"
+CURRENT = "current"
 REFERENCE = "f16 reference"
 FINAL = "FINAL"
 

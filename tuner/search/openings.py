@@ -41,8 +41,8 @@ class Openings:
         self._standings = standings
         self._leader = leader
         grid = problem.grid
-        self._here = next(grid.outward_from(grid.around(leader.choices if leader else grid.stock)))
-        self._centre = grid.around(self._here)
+        self.here = next(grid.outward_from(grid.around(leader.choices if leader else grid.stock)))
+        self._centre = grid.around(self.here)
 
     def likely(self) -> Iterator[Plan]:
         problem, leader = self._problem, self._leader
@@ -51,21 +51,21 @@ class Openings:
         overflows = leader and problem.grid.setting.gpus and any(overflow(problem.grid, leader))
         if overflows or not leader:
             found = trades(problem, self._centre, self._standings.trials)
-            yield from self._plans(found[:_TRADES] if leader else found)
-        yield from self._placements(self._here)
+            yield from self.plans(found[:_TRADES] if leader else found)
+        yield from self._placements(self.here)
         on_cpu = not leader or bool(leader.estimate.offloaded)
         for line in likely_lines(
-            problem.grid, self._here, problem.settings.objective, on_cpu=on_cpu
+            problem.grid, self.here, problem.settings.objective, on_cpu=on_cpu
         ):
             for move in line:
-                yield from self._plans([move])
+                yield from self.plans([move])
                 if self._lost(move):
                     break
 
     def unlikely(self) -> Iterator[Plan]:
-        return self._plans(other_moves(self._problem.grid, self._here))
+        return self.plans(other_moves(self._problem.grid, self.here))
 
-    def _plans(self, moves: Iterable[Point]) -> Iterator[Plan]:
+    def plans(self, moves: Iterable[Point]) -> Iterator[Plan]:
         for move in moves:
             choices = self._problem.grid.settle({**self._centre, **move})
             if choices and not (self._leader and self._shown_by(move)):
@@ -80,7 +80,9 @@ class Openings:
     def _lost(self, move: Point) -> bool:
         """Whether it was tried, and did worse than the leader. After a tie, the next may win."""
         grid, leader = self._problem.grid, self._standings.leader
-        scores = [e.score for e in self._standings.entries.values() if _has(grid, e.trial, move)]
+        scores = [
+            e.score for e in self._standings.entries.values() if has_move(grid, e.trial, move)
+        ]
         return bool(
             leader
             and self._shown_by(move)
@@ -90,7 +92,7 @@ class Openings:
     def _shown_by(self, move: Point) -> bool:
         """A move that ran out of memory is still open, since it can now be placed better."""
         timed = (t for t in self._standings.trials if t.phase is not Phase.REFERENCE)
-        return any(_has(self._problem.grid, t, move) for t in timed if not t.lacked_memory)
+        return any(has_move(self._problem.grid, t, move) for t in timed if not t.lacked_memory)
 
 
 def trades(problem: Problem, centre: Point, trials: Iterable[Trial] = ()) -> list[Point]:
@@ -123,7 +125,7 @@ def trades(problem: Problem, centre: Point, trials: Iterable[Trial] = ()) -> lis
     return [*safe[:1], *[leanest] * leanest_is_lossy, *safe[1:]]
 
 
-def _has(grid: Grid, candidate: Candidate, move: Point) -> bool:
+def has_move(grid: Grid, candidate: Candidate, move: Point) -> bool:
     """Whether making the move would leave it as it is. A knob that it has no use for is not had."""
     moved = grid.settle({**candidate.choices, **move})
     if moved is None or any(

@@ -3,21 +3,20 @@
 from collections.abc import Iterator
 from functools import partial
 
-from tuner.records import Candidate, Params, Phase, Probe, Status, Trial
+from tuner.records import Candidate, Params, Phase, Status, Trial
 from tuner.runners import Orders
 from tuner.search import schedule
 from tuner.search.lab import Lab, Problem
-from tuner.search.labels import REFERENCE, label_of
+from tuner.search.labels import label_of
 from tuner.search.openings import trades
 from tuner.search.overflow import overflow
+from tuner.search.reference import reference_for
 from tuner.search.screening import objection
 from tuner.search.standings import Standings
-from tuner.space.knobs import AUTO, BUILTINS, cache_of, is_lossy, is_quantized
+from tuner.space.knobs import cache_of, is_lossy, is_quantized
 
 _MOST_VALIDATIONS_WHILE_STEPPING_BACK = 8
 _TRADES = 3
-_REFERENCE_MARGIN = 256
-_KEPT_IN_THE_REFERENCE = ("t", "tb", "loadMode")
 
 
 def prove(problem: Problem, lab: Lab, trial: Trial) -> bool:
@@ -26,7 +25,8 @@ def prove(problem: Problem, lab: Lab, trial: Trial) -> bool:
     if not any(each.phase is Phase.CONFIRM for each in lab.trials):
         spare_s -= schedule.confirm_s(Standings(problem, lab.trials))
     # Once one has failed, the next is too likely to fail as well to be emitted unproven.
-    forced = bool(_failed_proofs(lab))
+    # Nor is anything that a retune emits, since nobody is there to read the warning.
+    forced = bool(problem.past or _failed_proofs(lab))
     check_s, fill_s = schedule.check_s(problem, trial), schedule.fill_s(problem, trial)
     fill = schedule.wants_fill(problem) and (forced or spare_s >= check_s + fill_s)
     proof = proof_of(problem, lab, trial)
@@ -106,38 +106,22 @@ def _leaner(problem: Problem, lab: Lab, failed: Trial) -> Iterator[Params]:
 def _validate(
     problem: Problem, lab: Lab, candidate: Candidate, like: Trial, label: str, *, fill: bool
 ) -> Trial:
-    tokens = schedule.probe_tokens(problem, like)
-    reference = _reference(problem, lab, tokens, like)
+    past, last_build = problem.past, problem.last_build
+    tokens = max(schedule.probe_tokens(problem, like), last_build.tokens if last_build else 0)
+    reference = reference_for(problem, lab, tokens, like)
+    max_kl: float | None = problem.settings.max_kl
+    if is_cache_pinned(problem):
+        # They accepted the drift that it had, but an upgrade can make that far worse.
+        max_kl = problem.settings.max_kl + 2 * past.kl if past and past.kl is not None else None
     orders = Orders(
         timed=candidate is not like,
         probe_tokens=reference.tokens if reference else tokens,
         reference=reference,
-        max_kl=None if is_cache_pinned(problem) else problem.settings.max_kl,
+        last_build=last_build,
+        max_kl=max_kl,
         fill=fill,
     )
     return lab.run(candidate, Phase.VALIDATE, label, orders)
-
-
-def _reference(problem: Problem, lab: Lab, tokens: int, like: Trial) -> Probe | None:
-    """The plainest configuration there is, with no more context than the text needs."""
-    taken = [trial for trial in lab.trials if trial.phase is Phase.REFERENCE]
-    ctx = min(tokens + _REFERENCE_MARGIN, problem.job.ctx)
-    if not (same := [trial for trial in taken if int(trial.params["ctx"]) >= ctx]):
-        grid = problem.grid
-        # The user's own flags stay, since one such as RoPE scaling changes the answers on purpose.
-        kept = {
-            k: v for k, v in grid.stock.items() if k not in BUILTINS or k in _KEPT_IN_THE_REFERENCE
-        }
-        thinning = {"nCpuMoe": AUTO} if "nCpuMoe" in grid.stock else {}
-        plain = grid.settle({**kept, **thinning, "devices": like.params.get("devices"), "ctx": ctx})
-        assert plain
-        problem.planner.learn(lab.trials)
-        plan = problem.planner.place(plain)
-        orders = Orders(timed=False, probe_tokens=tokens)
-        same = [lab.run(plan, Phase.REFERENCE, REFERENCE, orders)] if plan.worth_a_boot else []
-    if not (probe := same[0].probe if same else None):
-        lab.listener.warn("No f16 reference could be taken: output is checked for garbage only.")
-    return probe
 
 
 def _failed_proofs(lab: Lab) -> list[Trial]:

@@ -8,12 +8,14 @@ from tuner.search.lab import Problem
 from tuner.search.speeds import Entry, Speeds
 from tuner.space.grid import Grid
 from tuner.space.knobs import kv_bits, precision_of
+from tuner.stats import scatter
 
 TIE = 0.02
 """Scores this close are the same score."""
 SECOND_TIE = 0.05
 """For the speed that breaks a tie. Wider, because a boot times its prefill only once."""
 _HEADROOM_TIE_MIB = 256
+_LEAD_IN_DEVIATIONS = 2
 
 
 class Standings:
@@ -55,8 +57,10 @@ class Standings:
         leader, baseline = self.leader, self.baseline
         if not (leader and baseline):
             return leader
-        faster = leader.score >= (1 + TIE) * baseline.score
-        reads_faster = leader.prefill_tps >= (1 + SECOND_TIE) * baseline.prefill_tps
+        # A retune knows the machine's noise, and need not spend a night on disproving it.
+        noise = _LEAD_IN_DEVIATIONS * scatter(past.scores) if (past := self._problem.past) else 0
+        faster = leader.score >= (1 + max(TIE, noise)) * baseline.score
+        reads_faster = leader.prefill_tps >= (1 + SECOND_TIE + noise) * baseline.prefill_tps
         return leader if faster or (reads_faster and self._for_decode) else baseline
 
     def second_speed(self, entry: Entry) -> float:

@@ -1,28 +1,25 @@
 """Creating, locking and updating a run folder."""
 
 import contextlib
-import json
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from pydantic import ValidationError
 
 from tuner import system
+from tuner.accounts import lesser_owner
 from tuner.errors import BadInput
-from tuner.records import FORMAT_VERSION, Boot, Final, Job, Manifest, Prompt, Record, Texts, Trial
-from tuner.space.files import dump_space, load_space
+from tuner.records import Boot, Final, Job, Manifest, Record, Texts, Trial
+from tuner.space.files import dump_space
 from tuner.space.knobs import Space
-from tuner.store.files import append_trial, recover_trials, replace_file
+from tuner.store.files import append_trial, read_record, recover_trials, replace_file, write_record
 from tuner.store.results import ResultsLog
+from tuner.store.stored import CHECK_TEXT, JOURNAL, MANIFEST, PROMPTS, StoredRun, read_manifest
 
 _LOCK = ".lock"
-_MANIFEST = "run.json"
-_JOURNAL = "trials.jsonl"
 _IN_FLIGHT = "in-flight.json"
-_PROMPTS = "prompts.jsonl"
-_CHECK_TEXT = "check.txt"
+_ROUNDS_WITH_LOGS = 3
 
 
 class InFlight(Record):
@@ -32,57 +29,53 @@ class InFlight(Record):
     host_boot_id: str
 
 
-class RunFolder:
+class RunFolder(StoredRun):
+    """A run whose lock we hold."""
+
     def __init__(self, path: Path, manifest: Manifest) -> None:
-        self.path = path
-        self.manifest = manifest
-        self.logs = path / "logs"
+        super().__init__(path, manifest)
         self.logs.mkdir(exist_ok=True)
         self._log = ResultsLog(manifest.jobs)
-        self.trials, self.was_torn = recover_trials(path / _JOURNAL)
-
-    @property
-    def texts(self) -> Texts:
-        lines = (self.path / _PROMPTS).read_bytes().splitlines()
-        return Texts(
-            prompts=[Prompt.model_validate_json(line) for line in lines],
-            check=(self.path / _CHECK_TEXT).read_text(encoding="utf-8"),
-        )
-
-    def space(self, job: Job) -> Space:
-        return load_space(str(_file_for(self.path, self.manifest, job, "space.yaml")))
-
-    def trials_of(self, job: Job) -> list[Trial]:
-        return [trial for trial in self.trials if trial.model == job.model]
+        self.trials, self.was_torn = recover_trials(path / JOURNAL)
 
     def next_id(self) -> int:
         return max((trial.id for trial in self.trials), default=0) + 1
 
-    def final(self, job: Job) -> Final | None:
-        path = _file_for(self.path, self.manifest, job, "final.json")
-        with contextlib.suppress(FileNotFoundError, ValidationError):  # The trials can rebuild it.
-            return Final.model_validate_json(path.read_bytes())
-        return None
-
-    def finals(self) -> list[Final]:
-        return [final for job in self.manifest.jobs if (final := self.final(job))]
-
     def add(self, trial: Trial) -> None:
-        append_trial(self.path / _JOURNAL, trial)
+        append_trial(self.path / JOURNAL, trial)
         self.trials.append(trial)
         self.write_results()
 
     def finish(self, job: Job, final: Final) -> None:
-        replace_file(_file_for(self.path, self.manifest, job, "final.json"), _json(final))
+        path = self.file_for(job, "final.json")
+        if earlier := self.final(job):
+            self.history.mkdir(exist_ok=True)
+            write_record(self.history / f"{path.stem}-{earlier.round:04}.json", earlier)
+        write_record(path, final)
         self.write_results()
 
     def write_results(self) -> None:
-        replace_file(self.path / "results.json", self._log.text(self.trials, self.finals()))
+        text = self._log.text(self.current_trials(), self.finals())
+        replace_file(self.path / "results.json", text)
+
+    def begin_retune(self) -> int:
+        """Returns the new round's number. Old logs go, but not those behind a FINAL."""
+        replace_file(self.retuning, "")
+        latest = max([self.manifest.round, *(trial.round for trial in self.trials)])
+        kept = {final.round for final in self.finals()}
+        for trial in self.trials:
+            if trial.round <= latest + 1 - _ROUNDS_WITH_LOGS and trial.round not in kept:
+                (self.logs / f"{trial.id:04}.log").unlink(missing_ok=True)
+        return latest + 1
+
+    def end_retune(self, manifest: Manifest) -> None:
+        write_record(self.path / MANIFEST, manifest)
+        self.manifest = manifest
+        self.retuning.unlink()
 
     @contextlib.contextmanager
     def in_flight(self, boot: Boot) -> Iterator[None]:
-        marker = InFlight(boot=boot, host_boot_id=system.boot_id())
-        replace_file(self.path / _IN_FLIGHT, _json(marker))
+        write_record(self.path / _IN_FLIGHT, InFlight(boot=boot, host_boot_id=system.boot_id()))
         try:
             yield
         finally:
@@ -90,18 +83,15 @@ class RunFolder:
 
     def left_in_flight(self) -> InFlight | None:
         """The trial that was running when tune or its host died."""
-        with contextlib.suppress(FileNotFoundError, ValidationError):
-            marker = InFlight.model_validate_json((self.path / _IN_FLIGHT).read_bytes())
-            if marker.boot.id >= self.next_id():
-                return marker
-        return None
+        marker = read_record(self.path / _IN_FLIGHT, InFlight)
+        return marker if marker and marker.boot.id >= self.next_id() else None
 
     def clear_in_flight(self) -> None:
         (self.path / _IN_FLIGHT).unlink(missing_ok=True)
 
 
-def resume_command(path: Path) -> str:
-    return system.shell_line(["tune", "resume", str(path)])
+def run_command(verb: str, path: Path) -> str:
+    return system.shell_line(["tune", verb, str(path)])
 
 
 def check_unused(path: Path) -> None:
@@ -109,10 +99,10 @@ def check_unused(path: Path) -> None:
         occupied = path.exists() and any(entry.name != _LOCK for entry in path.iterdir())
     except OSError as error:
         raise _unwritable(path, error) from error
-    if (path / _MANIFEST).exists():
+    if (path / MANIFEST).exists():
         raise BadInput(
             f"{path} already holds a run.",
-            f"Choose another --out, or carry on with {resume_command(path)}",
+            f"Choose another --out, or carry on with {run_command('resume', path)}",
         )
     if occupied:
         raise BadInput(f"{path} is not empty.", "Give --out a new or empty folder.")
@@ -122,6 +112,9 @@ def check_unused(path: Path) -> None:
 def create_run(
     path: Path, manifest: Manifest, spaces: Mapping[str, Space], texts: Texts
 ) -> Iterator[RunFolder]:
+    presets = {name: [k for k in space if space[k].from_preset] for name, space in spaces.items()}
+    jobs = [job.model_copy(update={"preset_knobs": presets[job.model]}) for job in manifest.jobs]
+    manifest = manifest.model_copy(update={"jobs": jobs})
     with contextlib.ExitStack() as stack:
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -135,20 +128,23 @@ def create_run(
 
 @contextlib.contextmanager
 def open_run(path: Path) -> Iterator[RunFolder]:
-    manifest = _read_manifest(path)
+    read_manifest(path)  # A folder that is not ours gets no lock file.
+    if owner := lesser_owner(path):
+        raise BadInput(
+            f"{path} belongs to {owner.name}, and root would be running whatever it names.",
+            f"Run this as {owner.name}, or start the unit of its nightly job.",
+        )
     with _locked(path):
-        yield RunFolder(path, manifest)
+        yield RunFolder(path, read_manifest(path))
 
 
 def _populate(path: Path, manifest: Manifest, spaces: Mapping[str, Space], texts: Texts) -> None:
     """The manifest is written last: a folder that has one is whole."""
-    files = {
-        _file_for(path, manifest, job, "space.yaml"): dump_space(spaces[job.model])
-        for job in manifest.jobs
-    }
+    run = StoredRun(path, manifest)
+    files = {run.file_for(j, "space.yaml"): dump_space(spaces[j.model]) for j in manifest.jobs}
     prompts = "".join(prompt.model_dump_json() + "\n" for prompt in texts.prompts)
-    files |= {path / _PROMPTS: prompts, path / _CHECK_TEXT: texts.check}
-    files |= {path / _JOURNAL: "", path / _MANIFEST: _json(manifest)}
+    files |= {path / PROMPTS: prompts, path / CHECK_TEXT: texts.check}
+    files |= {path / JOURNAL: "", path / MANIFEST: manifest.model_dump_json(indent=2) + "\n"}
     try:
         (path / "logs").mkdir()
         for file, text in files.items():
@@ -158,23 +154,6 @@ def _populate(path: Path, manifest: Manifest, spaces: Mapping[str, Space], texts
         for file in files:
             file.unlink(missing_ok=True)
         raise
-
-
-def _read_manifest(path: Path) -> Manifest:
-    try:
-        fields = json.loads((path / _MANIFEST).read_bytes())
-        if fields["version"] > FORMAT_VERSION:
-            raise BadInput(f"{path} was written by a newer tune.", "Upgrade tune to open it.")
-        return Manifest.model_validate(fields)
-    except OSError as error:
-        raise BadInput(
-            f"{path} is not a run folder (its {_MANIFEST}: {error.strerror}).",
-            "Give the folder that tune named when it started.",
-        ) from error
-    except (ValueError, KeyError, TypeError) as error:
-        raise BadInput(
-            f"{path / _MANIFEST} is damaged, or is not tune's.", "Restore it, or start a new run."
-        ) from error
 
 
 @contextlib.contextmanager
@@ -192,16 +171,7 @@ def _locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _file_for(path: Path, manifest: Manifest, job: Job, name: str) -> Path:
-    stem, _, suffix = name.partition(".")
-    return path / (name if len(manifest.jobs) == 1 else f"{stem}-{job.model}.{suffix}")
-
-
 def _unwritable(path: Path, error: OSError) -> BadInput:
     return BadInput(
         f"Cannot write a run to {path}: {error.strerror}.", "Use a folder that you can write to."
     )
-
-
-def _json(record: Record) -> str:
-    return record.model_dump_json(indent=2) + "\n"

@@ -24,19 +24,24 @@ _REMEDIES = {
 }
 
 
-def explain_failure(site: Site, prepared: Prepared, space: Space, folder: RunFolder) -> TuneError:
+def explain_failure(site: Site, prepared: Prepared, folder: RunFolder) -> TuneError:
     job = prepared.problem.job
-    trials = folder.trials_of(job)
+    trials = folder.trials_of(job, prepared.round)
     failed = [trial for trial in trials if trial.status.failed]
     cause = f"No configuration of {job.model} works."
     if failed:
         log = folder.logs / f"{failed[-1].id:04}.log"
         cause += f" Trial {failed[-1].id}: {str(failed[-1].cause).rstrip('.')} (see {log})."
+    if any((t.kl_from_last_build or 0) > site.manifest.request.max_kl for t in failed[-1:]):
+        remedy = (
+            "Go back to the earlier build. If the change is a fix, retune with --new-reference."
+        )
+        return TuneError(cause, remedy)
     if lossy := [trial.kl for trial in failed if trial.kl and trial.status is Status.BAD_OUTPUT]:
         return TuneError(cause, f"What fits changes the output. {allowance(min(lossy))}")
     if failed and not failed[-1].lacked_memory:
         return TuneError(cause, _REMEDIES[failed[-1].status])
-    return TuneError(cause, memory_advice(site, prepared.problem, space, trials))
+    return TuneError(cause, memory_advice(site, prepared.problem, folder.space(job), trials))
 
 
 def memory_advice(site: Site, problem: Problem, space: Space, trials: Sequence[Trial]) -> str:

@@ -1,16 +1,11 @@
 """Checking a request against the models, the server and the hardware, before any boot."""
 
-import hashlib
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-import psutil
-
-from tuner import system
 from tuner.errors import BadInput
-from tuner.gpu import nvidia
 from tuner.gpu.card import Card
 from tuner.gpu.selection import find_cards, select_gpus
 from tuner.llamacpp.build import Build, find_server, probe_build
@@ -18,9 +13,9 @@ from tuner.llamacpp.devices import ServerView
 from tuner.llamacpp.environment import inherit_environment
 from tuner.llamacpp.model import Model, read_model
 from tuner.progress import Listener
-from tuner.records import Gpu, Hardware, Launch, Manifest, Texts
+from tuner.records import Gpu, Launch, Manifest, Texts
 from tuner.space.files import load_space
-from tuner.units import MIB
+from tuner.workflows.changes import describe_hardware, with_surroundings
 from tuner.workflows.downloads import provide_server
 from tuner.workflows.jobs import job_for, named, settings_for
 from tuner.workflows.request import Request
@@ -41,8 +36,7 @@ class Site:
 def inspect(request: Request, listener: Listener) -> tuple[Site, Wishes]:
     """The quick checks come first, so that a slip costs no download."""
     _check_text(request)
-    for path in request.models:
-        _read(path)
+    given = [_read(path) for path in request.models]
     space = load_space(request.space) if request.space else None
     prompts = read_prompts(request.prompts.expanduser()) if request.prompts else builtin_prompts()
     texts = Texts(prompts=prompts, check=check_text())
@@ -52,7 +46,7 @@ def inspect(request: Request, listener: Listener) -> tuple[Site, Wishes]:
     server = find_server(provide_server(request, listener) or command.program)
     build = probe_build(server, inherited)
     wishes = gather_wishes(request, command, space, texts, build.options, listener)
-    models = named([_read(path) for path in wishes.request.models])
+    models = named(given or [_read(path) for path in wishes.request.models])
     draft = _read(wishes.request.draft) if wishes.request.draft else None
     cards = find_cards()
     gpus, env = _choose_gpus(wishes, ServerView(build), inherited, cards, listener)
@@ -69,7 +63,9 @@ def inspect(request: Request, listener: Listener) -> tuple[Site, Wishes]:
         server=build.server,
         hardware=describe_hardware(gpus),
     )
-    return Site(manifest, build, models, {card.id: card for card in cards}), wishes
+    return Site(
+        with_surroundings(manifest), build, models, {card.id: card for card in cards}
+    ), wishes
 
 
 def _choose_gpus(
@@ -86,21 +82,6 @@ def _choose_gpus(
 
 def _read(path: Path) -> Model:
     return read_model(path.expanduser().absolute())
-
-
-def describe_hardware(gpus: list[Gpu]) -> Hardware:
-    cpu, threads, driver = system.cpu_name(), system.usable_threads(), nvidia.driver_version()
-    cards = [(gpu.card, gpu.device.name, gpu.device.description) for gpu in gpus]
-    identity = repr((cpu, threads, driver if gpus else None, cards))
-    return Hardware(
-        cpu=cpu,
-        cores=system.physical_cores(),
-        threads=threads,
-        ram_mib=psutil.virtual_memory().total // MIB,
-        driver=driver,
-        gpus=gpus,
-        fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
-    )
 
 
 def _check_text(request: Request) -> None:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from tuner.errors import TuneError
-from tuner.llamacpp.build import fingerprint
+from tuner.llamacpp.fingerprints import is_unchanged
 from tuner.llamacpp.flags import with_derived
 from tuner.progress import Listener
 from tuner.records import Boot, Candidate, Phase, Trial
@@ -26,6 +26,7 @@ class RecordingLab:
     ) -> None:
         self._problem = prepared.problem
         self._renderer = prepared.renderer
+        self._round = prepared.round
         self._runner = runner
         self._folder = folder
         self._deadline = time.monotonic() + seconds_left
@@ -34,7 +35,7 @@ class RecordingLab:
 
     @property
     def trials(self) -> Sequence[Trial]:
-        return self._folder.trials_of(self._problem.job)
+        return self._folder.trials_of(self._problem.job, self._round)
 
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
@@ -43,6 +44,7 @@ class RecordingLab:
         boot = Boot(
             id=self._folder.next_id(),
             model=self._problem.job.model,
+            round=self._round,
             phase=phase,
             label=label,
             params=with_derived(candidate.params),
@@ -64,8 +66,8 @@ class RecordingLab:
 
     def _unchanged_build(self) -> str:
         """An upgrade can land in the middle of a run."""
-        server = self._folder.manifest.server
-        if fingerprint(server.command) != server.fingerprint:
+        server = self._renderer.build.server
+        if not is_unchanged(server):
             raise TuneError(
                 f"{server.command[0]} changed during the run, and two builds cannot be compared.",
                 "Start a new run, or put the earlier build back and resume this one.",

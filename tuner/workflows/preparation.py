@@ -29,6 +29,7 @@ class Prepared:
     model: Model
     renderer: Renderer
     limits: Limits
+    round: int
 
 
 def prepare(site: Site, job: Job, space: Space, listener: Listener) -> Prepared:
@@ -66,7 +67,7 @@ def prepare(site: Site, job: Job, space: Space, listener: Listener) -> Prepared:
     grid = Grid(adapted, setting)
     renderer = Renderer(site.build, job, settings, manifest.launch, adapted, grid)
     planner = Planner(grid, Memory(model, renderer), limits)
-    return Prepared(Problem(job, settings, grid, planner), model, renderer, limits)
+    return Prepared(Problem(job, settings, grid, planner), model, renderer, limits, manifest.round)
 
 
 def choose_space(site: Site, job: Job, wishes: Wishes) -> Space:

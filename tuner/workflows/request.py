@@ -1,4 +1,4 @@
-"""A tuning job as the user asked for it, before anything has been checked."""
+"""Jobs as the user asked for them, before anything has been checked."""
 
 import time
 from dataclasses import dataclass, field
@@ -37,8 +37,20 @@ class Request:
     validate_ctx: bool = True
     allow_slow_prefill: bool = False
     allow_busy: bool = False
+    stop_unit: str | None = None
     out: Path | None = None
     seed: int | None = None
     started: float = field(default_factory=time.monotonic)
     """When --time began to count."""
     fixed_flags: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RetuneRequest:
+    run: Path
+    server: str | None = None
+    force: bool = False
+    time_s: float | None = None
+    new_reference: bool = False
+    allow_busy: bool = False
+    stop_unit: str | None = None

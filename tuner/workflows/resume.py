@@ -1,6 +1,7 @@
 """Carrying on with a run that was stopped."""
 
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 from tuner import system
@@ -10,14 +11,17 @@ from tuner.llamacpp.build import find_server, probe_build
 from tuner.llamacpp.devices import list_devices
 from tuner.llamacpp.model import read_model
 from tuner.progress import Listener
-from tuner.records import Job, Manifest, Phase, Status, Trial
+from tuner.records import Device, Gpu, Job, Manifest, Phase, Status, Trial
+from tuner.services.systemctl import existing_service, stopped
 from tuner.store.folder import RunFolder, open_run
-from tuner.workflows.inspection import Site, describe_hardware
+from tuner.workflows.changes import describe_hardware
+from tuner.workflows.inspection import Site
 from tuner.workflows.preparation import prepare
 from tuner.workflows.tune import Run, carry_out, exclusive_hardware
 
 
-def resume(path: Path, listener: Listener, *, allow_busy: bool) -> Run:
+def resume(path: Path, listener: Listener, *, allow_busy: bool, stop_unit: str | None) -> Run:
+    service = existing_service(stop_unit) if stop_unit else None
     with open_run(path) as folder:
         if folder.was_torn:
             listener.warn("The last line of trials.jsonl was cut short. That trial is run again.")
@@ -26,14 +30,15 @@ def resume(path: Path, listener: Listener, *, allow_busy: bool) -> Run:
             listener.say(f"{path} is already finished.")
             folder.write_results()
             return Run.of(folder, {})
-        site = _same_site(folder.manifest, pending)
-        with exclusive_hardware(site, listener, allow_busy=allow_busy):
-            _settle_lost_trial(folder, listener)
-            spaces = {job.model: folder.space(job) for job in pending}
-            # What was dropped from the spaces was told when the run began.
-            prepared = [prepare(site, job, spaces[job.model], Listener()) for job in pending]
-            started = time.monotonic() - sum(trial.duration_s for trial in folder.trials)
-            return carry_out(site, prepared, spaces, folder, started, listener)
+        with stopped(service, listener):
+            site = _same_site(folder.manifest, pending)
+            with exclusive_hardware(site, listener, allow_busy=allow_busy):
+                settle_lost_trial(folder, listener)
+                # What was dropped from the spaces was told when the run began.
+                prepared = [prepare(site, job, folder.space(job), Listener()) for job in pending]
+                spent_s = sum(trial.duration_s for trial in folder.current_trials())
+                started = time.monotonic() - spent_s
+                return Run.of(folder, carry_out(site, prepared, folder, started, listener))
 
 
 def _same_site(manifest: Manifest, jobs: list[Job]) -> Site:
@@ -42,13 +47,7 @@ def _same_site(manifest: Manifest, jobs: list[Job]) -> Site:
     build = probe_build(find_server(manifest.server.command[0]), env)
     models = {job.model: read_model(Path(job.path)) for job in jobs}
     cards = {card.id: card for card in find_cards()}
-    devices = {device.name: device for device in list_devices(build, env)}
-    present = [
-        gpu.model_copy(update={"device": devices[gpu.device.name]})
-        for gpu in gpus
-        if gpu.device.name in devices and gpu.card in (None, *cards)
-    ]
-    hardware = describe_hardware(present)
+    hardware = describe_hardware(still_present(gpus, list_devices(build, env), cards))
     changed = [job.path for job in jobs if models[job.model].fingerprint != job.fingerprint]
     if build.server.fingerprint != manifest.server.fingerprint:
         changed.append(manifest.server.command[0])
@@ -62,7 +61,17 @@ def _same_site(manifest: Manifest, jobs: list[Job]) -> Site:
     return Site(manifest.model_copy(update={"hardware": hardware}), build, models, cards)
 
 
-def _settle_lost_trial(folder: RunFolder, listener: Listener) -> None:
+def still_present(gpus: list[Gpu], devices: list[Device], cards: Collection[str]) -> list[Gpu]:
+    """With what each has free now."""
+    by_name = {device.name: device for device in devices}
+    return [
+        gpu.model_copy(update={"device": by_name[gpu.device.name]})
+        for gpu in gpus
+        if gpu.device.name in by_name and gpu.card in (None, *cards)
+    ]
+
+
+def settle_lost_trial(folder: RunFolder, listener: Listener) -> None:
     """A trial that was running when all went dark may have been the reason."""
     if not (lost := folder.left_in_flight()):
         return

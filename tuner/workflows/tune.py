@@ -13,12 +13,13 @@ from pathlib import Path
 from tuner.errors import TuneError
 from tuner.gpu.occupancy import check_neighbours, claim_gpus
 from tuner.progress import Listener
-from tuner.records import Final, Job, Manifest, Trial
+from tuner.records import Final, Manifest, Trial
 from tuner.runners.local import LocalRunner
 from tuner.search.confirm import conclude
 from tuner.search.explore import explore
-from tuner.space.knobs import Space
-from tuner.store.folder import RunFolder, check_unused, create_run, resume_command
+from tuner.search.warm import search_again
+from tuner.services.systemctl import existing_service, stopped
+from tuner.store.folder import RunFolder, check_unused, create_run, run_command
 from tuner.workflows.advice import explain_failure
 from tuner.workflows.downloads import installs_server
 from tuner.workflows.final import final_record
@@ -42,33 +43,32 @@ class Run:
 
     @classmethod
     def of(cls, folder: RunFolder, failures: Mapping[str, TuneError]) -> "Run":
-        return cls(folder.path, folder.manifest, folder.trials, folder.finals(), failures)
+        return cls(folder.path, folder.manifest, folder.current_trials(), folder.finals(), failures)
 
 
 def tune(request: Request, listener: Listener) -> Run:
     if request.out:
         check_unused(request.out.expanduser())
+    service = existing_service(request.stop_unit) if request.stop_unit else None
     site, wishes = inspect(request, listener)
     started = time.monotonic() if installs_server(request) else request.started
-    manifest = site.manifest
-    with exclusive_hardware(site, listener, allow_busy=request.allow_busy):
-        spaces = {job.model: choose_space(site, job, wishes) for job in manifest.jobs}
-        prepared = [prepare(site, job, spaces[job.model], listener) for job in manifest.jobs]
-        path = request.out.expanduser() if request.out else _default_path(manifest.jobs[0])
-        with create_run(path, manifest, spaces, wishes.texts) as folder:
-            return carry_out(site, prepared, spaces, folder, started, listener)
+    with stopped(service, listener):
+        if service:  # The first look spared the service a stop for a slip. This one sees its VRAM.
+            site, wishes = inspect(request, listener)
+        with exclusive_hardware(site, listener, allow_busy=request.allow_busy):
+            jobs = site.manifest.jobs
+            spaces = {job.model: choose_space(site, job, wishes) for job in jobs}
+            prepared = [prepare(site, job, spaces[job.model], listener) for job in jobs]
+            path = request.out.expanduser() if request.out else default_path(jobs[0].model)
+            with create_run(path, site.manifest, spaces, wishes.texts) as folder:
+                return Run.of(folder, carry_out(site, prepared, folder, started, listener))
 
 
 def carry_out(
-    site: Site,
-    jobs: list[Prepared],
-    spaces: Mapping[str, Space],
-    folder: RunFolder,
-    started: float,
-    listener: Listener,
-) -> Run:
-    """Tune each model in turn, sharing out the time that is left since `started`."""
-    listener.run_started(folder.path)
+    site: Site, jobs: list[Prepared], folder: RunFolder, started: float, listener: Listener
+) -> dict[str, TuneError]:
+    """Tune each model in turn, sharing out the time left since `started`. Returns the failures."""
+    listener.run_started(folder.path, _command_to_go_on(folder))
     deadline = started + (site.manifest.request.time_s or math.inf)
     failures = {}
     with _resumable(folder):
@@ -79,12 +79,12 @@ def carry_out(
             seconds_left = (deadline - time.monotonic()) / (len(jobs) - position)
             runner = _runner(site, prepared, folder, listener)
             lab = RecordingLab(prepared, runner, folder, seconds_left, listener)
-            explore(problem, lab)
+            (search_again if problem.past else explore)(problem, lab)
             if outcome := conclude(problem, lab):
-                folder.finish(job, final_record(problem, outcome, lab.trials))
+                folder.finish(job, final_record(problem, site.build.server, outcome, lab.trials))
             else:
-                failures[job.model] = explain_failure(site, prepared, spaces[job.model], folder)
-    return Run.of(folder, failures)
+                failures[job.model] = explain_failure(site, prepared, folder)
+    return failures
 
 
 @contextlib.contextmanager
@@ -116,12 +116,16 @@ def _resumable(folder: RunFolder) -> Iterator[None]:
         raise TuneError(
             f"The run stopped: {error}.",
             "Its finished trials are kept. Mend that, then carry on with "
-            + resume_command(folder.path),
+            + _command_to_go_on(folder),
         ) from error
 
 
-def _default_path(job: Job) -> Path:
-    name = re.sub(r"[^\w.+-]+", "-", job.model)
+def _command_to_go_on(folder: RunFolder) -> str:
+    return run_command("retune" if folder.retuning.exists() else "resume", folder.path)
+
+
+def default_path(model: str) -> Path:
+    name = re.sub(r"[^\w.+-]+", "-", model)
     stem = f"{name}-{datetime.now().astimezone():%Y%m%d-%H%M%S}"
     paths = (Path("runs", f"{stem}-{number}" if number > 1 else stem) for number in count(1))
     return next(path for path in paths if not path.exists())

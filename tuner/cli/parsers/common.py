@@ -1,0 +1,89 @@
+"""What the parsers share."""
+
+import argparse
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+from tuner.errors import BadInput
+from tuner.units import parse_count, parse_duration_s, parse_mib
+
+T = TypeVar("T")
+Add = Callable[..., object]
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, usage: str, description: str, epilog: str | None = None) -> None:
+        super().__init__(
+            prog,
+            usage,
+            description,
+            epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # An abbreviation in a script would break when an option is added.
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message.removeprefix('argument ')}.", f"See {self.prog} --help.")
+
+
+def run_parser(command: str, usage: str, description: str, epilog: str | None = None) -> Parser:
+    """For a command that works on a run folder."""
+    parser = Parser(f"tune {command}", f"tune {command} {usage}", description, epilog)
+    parser.add_argument("run", metavar="RUN", type=path, help="the run's folder")
+    return parser
+
+
+def add_booting_options(add: Add) -> None:
+    add("--stop-unit", metavar="NAME", help="stop this service meanwhile, and start it again")
+    add("--allow-busy", action="store_true", help="go ahead beside another server on the GPU")
+    add_json_option(add)
+
+
+def add_json_option(add: Add) -> None:
+    add("--json", action="store_true", help="print the result as one JSON object")
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def checked(parse_text: Callable[[str], T]) -> Callable[[str], T]:
+    """argparse hides a ValueError's message."""
+
+    def parse_argument(text: str) -> T:
+        try:
+            return parse_text(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return parse_argument
+
+
+def count(least: int, most: int = 2**32 - 1) -> Callable[[str], int]:
+    def within_bounds(text: str) -> int:
+        if (number := parse_count(text)) < least:
+            raise ValueError(f"{number} is below the least allowed, {least}")
+        if number > most:
+            raise ValueError(f"{number} is above the most allowed, {most}")
+        return number
+
+    return checked(within_bounds)
+
+
+def positive(text: str) -> float:
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)?", text.strip().lower()) or not float(text):
+        raise ValueError(f"{text!r} is not a number above 0, such as 0.5")
+    return float(text)
+
+
+def seconds(text: str) -> float:
+    return parse_duration_s(text) if text[-1:].isalpha() else positive(text)
+
+
+def limits(text: str) -> list[int]:
+    limits = [parse_mib(part) for part in text.split(",")]
+    if not all(limits):
+        raise ValueError("a limit of 0 leaves no room; take that GPU out of --gpus instead")
+    return limits

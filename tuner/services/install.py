@@ -1,0 +1,150 @@
+"""Changing a service's files so that it ends up answering, or else as it was."""
+
+import contextlib
+import difflib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner import system
+from tuner.errors import BadInput, TuneError
+from tuner.exports.systemd import MARK
+from tuner.launches.unit import Unit, parse_unit, service_settings
+from tuner.services.health import require_answer
+from tuner.services.systemctl import Service
+from tuner.store.files import replace_file
+
+_DROP_IN = "zz-tune.conf"  # Drop-ins apply in the order of their names, and the last wins.
+
+
+@dataclass(frozen=True)
+class File:
+    text: str
+    mode: int = 0o644
+
+
+Files = Mapping[Path, File | None]
+"""None is a file that is not to be there."""
+
+
+@dataclass(frozen=True)
+class Installation:
+    service: Service
+    folder: Path
+
+    @classmethod
+    def of(cls, service: Service, folder: Path | None) -> "Installation":
+        usual = system.unit_folders()[service.user][0]
+        return cls(service, folder.expanduser().absolute() if folder else usual)
+
+    @property
+    def unit(self) -> Path:
+        return self.folder / self.service.name
+
+    @property
+    def drop_in(self) -> Path:
+        return self.folder / f"{self.service.name}.d" / _DROP_IN
+
+    @property
+    def previous(self) -> Path:
+        return self.drop_in.with_suffix(".previous")
+
+    def in_effect(self) -> Unit:
+        return parse_unit("\n".join(text for _, text in self.service.files()), self.service.name)
+
+    def as_its_owner_wrote_it(self) -> Unit:
+        files = self.service.files()
+        for path, text in files:
+            wins = path.endswith(".conf") and Path(path).name > _DROP_IN
+            if wins and "ExecStart" in service_settings(text):
+                raise BadInput(f"{path} would override tune's drop-in.", "Give it an earlier name.")
+        theirs = (text for path, text in files if Path(path).name != _DROP_IN)
+        return parse_unit("\n".join(theirs), self.service.name)
+
+    def check_writable(self) -> None:
+        for path in (self.unit, self.drop_in):
+            nearest = next(folder for folder in path.parents if folder.exists())
+            if not os.access(nearest, os.W_OK):
+                remedy = "Run this as root, or give --user for a unit of your own."
+                raise BadInput(f"You may not write to {nearest}.", remedy)
+
+    def switch(
+        self, files: Files, deadline_s: float, *, start: bool, enable: Sequence[Service] = ()
+    ) -> None:
+        before = {path: read_file(path) for path in files}
+        was_wanted = self.service.state().is_wanted
+        try:
+            self.write(files)
+            if start:
+                self.restart(deadline_s)
+            for unit in enable:
+                unit.do("enable")
+                if unit.name.endswith(".timer"):
+                    unit.do("restart")
+        except (TuneError, OSError, KeyboardInterrupt) as error:
+            new = [unit for unit in enable if not before.get(self.folder / unit.name)]
+            outcome = self._restore(before, new, deadline_s if was_wanted else None)
+            if isinstance(error, KeyboardInterrupt):
+                raise KeyboardInterrupt(outcome) from None
+            cause = error.cause if isinstance(error, TuneError) else f"{error}."
+            raise TuneError(cause, f"{outcome} See {self.service.journal}.") from error
+
+    def write(self, files: Files) -> None:
+        for path, file in files.items():
+            if file:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                replace_file(path, file.text, file.mode)
+            else:
+                path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # It goes only if it is empty.
+            self.drop_in.parent.rmdir()
+        self.service.reload_files()
+
+    def restart(self, deadline_s: float) -> None:
+        self.service.do("restart")
+        require_answer(self.service, self.in_effect().command, deadline_s)
+
+    def _restore(self, before: Files, new: Sequence[Service], deadline_s: float | None) -> str:
+        """No step's failure may keep the service from being started."""
+        name, restored = self.service.name, "What was there is restored"
+        for unit in new:
+            _try(unit, "disable")
+            _try(unit, "stop")
+        if deadline_s is None:
+            _try(self.service, "stop")
+        try:
+            self.write({path: file for path, file in before.items() if read_file(path) != file})
+        except (TuneError, OSError) as error:
+            restored = f"What was there may not be wholly restored ({error})"
+        if deadline_s is None:
+            return f"{restored}."
+        try:
+            self.restart(deadline_s)
+        except TuneError as error:
+            _try(self.service, "start")
+            return f"{restored}, but {name} may be DOWN: {error.cause}"
+        return f"{restored}, and {name} answers."
+
+
+def read_file(path: Path) -> File | None:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return File(path.read_text(encoding="utf-8"), path.stat().st_mode & 0o777)
+    return None
+
+
+def is_ours(path: Path) -> bool:
+    return system.read_or_empty(path).startswith(MARK)
+
+
+def differences(files: Files) -> Iterator[str]:
+    for path, file in files.items():
+        old, new = (each.text.split("\n")[:-1] if each else [] for each in (read_file(path), file))
+        names = [str(path) if lines else os.devnull for lines in (old, new)]
+        if old != new and path.suffix != ".previous":
+            yield "\n".join(difflib.unified_diff(old, new, names[0], names[1], lineterm=""))
+
+
+def _try(service: Service, verb: str) -> None:
+    with contextlib.suppress(TuneError):
+        service.do(verb)

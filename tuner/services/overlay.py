@@ -1,0 +1,118 @@
+"""FINAL's command in an existing unit, which keeps its address, logging, alias and keys."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+from tuner import system
+from tuner.errors import BadInput
+from tuner.exports.served import Served
+from tuner.exports.systemd import Verbatim, drop_in, quoted
+from tuner.launches.unit import Unit
+from tuner.llamacpp import reserved
+from tuner.llamacpp.access import access_settings
+from tuner.llamacpp.baseline import read_baseline
+from tuner.llamacpp.environment import affects_server
+from tuner.llamacpp.fixed import is_tuned
+from tuner.llamacpp.help import Options
+from tuner.llamacpp.upgrade import grouped, sift
+from tuner.space.knobs import Space
+
+_ITS_OWN = reserved.SERVING | reserved.SECRETS | reserved.ALIAS
+_GUARDS = {"--api-key", "--api-key-file", "--ssl-key-file", "--ssl-cert-file", "--host"}
+
+
+@dataclass(frozen=True)
+class Overlay:
+    text: str
+    holds_a_key: bool
+    notes: list[str]
+
+
+def overlay(
+    name: str, unit: Unit, measured: Served, space: Space, options: Options, port: int
+) -> Overlay:
+    """`port` is stated if the unit leaves it to the build, whose default an upgrade can change."""
+    command = unit.command
+    accepted, refused = sift(command.flags, options)
+    if lost := _GUARDS.intersection(refused):
+        raise BadInput(
+            f"This build does not take {name}'s {lost.pop()}, without which it would be exposed.",
+            "Change that flag in the unit.",
+        )
+    _check_nothing_is_lost(name, unit, measured, space, options)
+    own = [(flag, values) for flag, values in _split(accepted, options) if _is_own(flag, options)]
+    words = [word for flag, values in own for word in (flag, *(_written(v, unit) for v in values))]
+    if "--port" not in access_settings(command):
+        words += ["--port", str(port)]
+    own_variables = {option.variable for flag, option in options.items() if flag in _ITS_OWN}
+    tuned = {knob.env for knob in space.values()}
+    stray = [v for v in command.env if affects_server(v) or v in tuned]
+    unset = dict.fromkeys(v for v in (*measured.unset, *stray) if v not in measured.env)
+    aliased = any(flag in reserved.ALIAS for flag, _ in own) or "LLAMA_ARG_ALIAS" in command.env
+    groups = (g for g in grouped(measured.measured) if not (aliased and g[0] in reserved.ALIAS))
+    launch = replace(
+        measured,
+        measured=[word for group in groups for word in group],
+        serving=words,
+        unset=[v for v in unset if v not in {*own_variables, "LLAMA_API_KEY"}],
+    )
+    text = drop_in(launch)
+    gone = [group[0] for group in grouped(refused) if not is_tuned(group[0], options)]
+    return Overlay(
+        text,
+        holds_a_key=without_keys(text, unit) != text,
+        notes=[f"This build does not take {name}'s {flag}, so it is left out." for flag in gone],
+    )
+
+
+def without_keys(text: str, unit: Unit) -> str:
+    for flag, *values in grouped(unit.command.flags):
+        for key in values[:1] if flag.replace("_", "-") in reserved.SECRETS else ():
+            written = unit.spellings.get(key, "$")
+            for form in [written] * ("$" not in written) + [quoted(key.replace("$", "$$")), key]:
+                text = text.replace(f" {form}", " <key>")
+    return text
+
+
+def _check_nothing_is_lost(
+    name: str, unit: Unit, measured: Served, space: Space, options: Options
+) -> None:
+    """To keep such a flag would serve what was never measured. To drop it would be no upkeep."""
+    theirs = sift(read_baseline(unit.command, options).flags, options)[0]
+    covered = {*measured.measured, *(knob.flag for knob in space.values())}
+    lost = [
+        system.shell_line([flag, *values])
+        for flag, values in _split(theirs, options)
+        if not (_is_own(flag, options) or is_tuned(flag, options))
+        and covered.isdisjoint(options[flag].flags)
+    ]
+    if lost:
+        raise BadInput(
+            f"{name} has {', '.join(lost)}, and FINAL was measured without that.",
+            f"Tune what it runs, with tune --baseline {name} --stop-unit {name}",
+        )
+
+
+def _split(accepted: Collection[str], options: Options) -> Iterator[tuple[str, list[str]]]:
+    words = iter(accepted)
+    for word in words:
+        flag = word.replace("_", "-")
+        yield flag, [next(words, "") for _ in range(options[flag].arity)]
+
+
+def _is_own(flag: str, options: Options) -> bool:
+    return not _ITS_OWN.isdisjoint(options[flag].flags)
+
+
+def _written(value: str, unit: Unit) -> str:
+    """As the unit has it, so that a key in a variable stays out of our file."""
+    if value in unit.spellings:
+        return Verbatim(unit.spellings[value])
+    if variable := next((name for name, text in unit.command.env.items() if text == value), None):
+        return Verbatim(f"${{{variable}}}")
+    if "$" in value or "`" in value:
+        raise BadInput(
+            "The unit has a shell work out its address or key, which a drop-in cannot repeat.",
+            "Give the server that value directly, or use --api-key-file.",
+        )
+    return value

@@ -1,0 +1,140 @@
+"""Asking systemd, and telling it."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tuner.errors import BadInput, TuneError
+from tuner.process import capture
+from tuner.progress import Listener
+
+_TIMEOUT_S = 600  # A unit's own timeouts should end a start or a stop long before this.
+_PROPERTIES = "LoadState,ActiveState,SubState,Result,MainPID"
+# The read returns when we close the pipe or die. The pause lets a trial's server go first.
+_GUARD = 'read _; sleep 1; exec "$@"'
+
+
+@dataclass(frozen=True)
+class State:
+    load: str
+    active: str
+    sub: str
+    result: str
+    pid: int
+
+    @property
+    def exists(self) -> bool:
+        return self.load != "not-found"
+
+    @property
+    def is_crashing(self) -> bool:
+        """A server that had to be killed when its owner stopped it is failed too, by timeout."""
+        gave_up = self.active == "failed" and self.result != "timeout"
+        return gave_up or self.sub.startswith("auto-restart")
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether its owner means it to be running."""
+        return self.is_crashing or self.active in ("active", "activating", "reloading")
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    user: bool = False
+
+    @property
+    def scope(self) -> list[str]:
+        return ["--user"] if self.user else []
+
+    @property
+    def journal(self) -> str:
+        return " ".join(["journalctl", *self.scope, "-u", self.name])
+
+    def sibling(self, suffix: str) -> "Service":
+        """With an @ in it, the name would be taken for an instance of a template."""
+        return replace(self, name=self.name.removesuffix(".service").replace("@", "-") + suffix)
+
+    def state(self) -> State:
+        text = self._ask("show", f"--property={_PROPERTIES}", self.name)
+        shown = dict(line.partition("=")[::2] for line in text.splitlines())
+        load, active, sub, result, pid = (shown.get(name, "") for name in _PROPERTIES.split(","))
+        return State(load, active, sub, result, int(pid or 0))
+
+    def files(self) -> list[tuple[str, str]]:
+        """The path and text of the unit and of each drop-in, in the order that they apply."""
+        parts = re.split(r"(?m)^# (/.*\.(?:service|conf))\n", self._ask("cat", self.name))
+        return [("", parts[0]), *zip(parts[1::2], parts[2::2], strict=True)]
+
+    def do(self, verb: str) -> None:
+        if verb in ("start", "restart"):  # After a crash loop, systemd refuses for a while.
+            with contextlib.suppress(TuneError):
+                self._ask("reset-failed", self.name)
+        self._ask(verb, self.name)
+
+    def reload_files(self) -> None:
+        self._ask("daemon-reload")
+
+    def _ask(self, *words: str) -> str:
+        argv = ["systemctl", *self.scope, *words]
+        exit_code, text = capture(argv, os.environ, _TIMEOUT_S)
+        if exit_code == 0:
+            return text
+        said = " ".join(text.split())[:300].rstrip(".") or "it did not finish"
+        if re.search("access denied|authentication|permission denied", said, re.IGNORECASE):
+            raise BadInput(f"{' '.join(argv)} is not allowed: {said}.", "Run this as root.")
+        raise TuneError(f"{' '.join(argv)} failed: {said}.", f"See {self.journal}.")
+
+
+def find_service(name: str, *, user: bool = False) -> Service:
+    """Among the system's units and then the user's. One that is in neither is the system's."""
+    full_name = name if name.endswith(".service") else f"{name}.service"
+    if not re.fullmatch(r"\w[\w:.-]{0,200}(@[\w:.\\-]+)?\.service", full_name, re.ASCII):
+        raise BadInput(f"{name!r} is not the name of a service.", "Give one such as llama.service.")
+    remedy = "Without systemd, start the server from tune export --format shell."
+    if not shutil.which("systemctl"):
+        raise BadInput("There is no systemctl on this machine.", remedy)
+    service, users = Service(full_name, user), Service(full_name, user=True)
+    try:
+        if service.state().exists or user:
+            return service
+    except TuneError as error:
+        raise BadInput(f"systemd cannot be reached. {error.cause}", remedy) from error
+    with contextlib.suppress(TuneError):  # Root, for one, often has no manager of its own.
+        return users if users.state().exists else service
+    return service
+
+
+def existing_service(name: str, *, user: bool = False) -> Service:
+    if not (service := find_service(name, user=user)).state().exists:
+        raise BadInput(f"There is no systemd unit {service.name}.", "Check its name.")
+    return service
+
+
+@contextlib.contextmanager
+def stopped(service: Service | None, listener: Listener) -> Iterator[None]:
+    """For the length of the block. A guard starts it again if we are killed."""
+    if not (service and service.state().is_wanted):
+        yield
+        return
+    argv = ["/bin/sh", "-c", _GUARD, "sh", "systemctl", *service.scope, "start", service.name]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(
+        argv, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    ) as guard:
+        listener.say(f"Stopping {service.name}. It is started again when tune ends.")
+        try:
+            service.do("stop")
+            yield
+        finally:
+            try:
+                service.do("start")
+                guard.kill()
+                listener.say(f"Started {service.name} again.")
+            except TuneError as error:
+                if service.state().active != "active":
+                    listener.warn(f"{service.name} is DOWN. {error}")

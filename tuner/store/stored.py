@@ -1,0 +1,117 @@
+"""Reading a run folder. It takes no lock and writes nothing, so it is safe beside a run."""
+
+import json
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from tuner.errors import BadInput, did_you_mean
+from tuner.records import FORMAT_VERSION, Final, Job, Manifest, Prompt, Texts, Trial
+from tuner.space.files import load_space
+from tuner.space.knobs import Space
+from tuner.store.files import read_record, read_trials
+
+MANIFEST = "run.json"
+JOURNAL = "trials.jsonl"
+PROMPTS = "prompts.jsonl"
+CHECK_TEXT = "check.txt"
+
+
+class StoredRun:
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self.path = path
+        self.manifest = manifest
+        self.logs = path / "logs"
+        self.history = path / "history"
+        self.deployment = path / "deployed.json"
+        self.night = path / "night.json"
+        self.retuning = path / "retuning"
+        """There from the start of a retune until one succeeds."""
+
+    @cached_property
+    def trials(self) -> list[Trial]:
+        return read_trials(self.path / JOURNAL)[0]
+
+    @property
+    def texts(self) -> Texts:
+        lines = (self.path / PROMPTS).read_bytes().splitlines()
+        return Texts(
+            prompts=[Prompt.model_validate_json(line) for line in lines],
+            check=(self.path / CHECK_TEXT).read_text(encoding="utf-8"),
+        )
+
+    def space(self, job: Job) -> Space:
+        space = load_space(str(self.file_for(job, "space.yaml")))
+        return {k: replace(knob, from_preset=k in job.preset_knobs) for k, knob in space.items()}
+
+    def trials_of(self, job: Job, round_number: int | None = None) -> list[Trial]:
+        """Of one round: by default, the one that FINAL is from."""
+        if round_number is None:
+            round_number = final.round if (final := self.final(job)) else self.manifest.round
+        return [t for t in self.trials if t.round == round_number and t.model == job.model]
+
+    def current_trials(self) -> list[Trial]:
+        return [trial for job in self.manifest.jobs for trial in self.trials_of(job)]
+
+    def boots_of(self, final: Final) -> list[Trial]:
+        return [trial for trial in self.trials if trial.id in final.trials]
+
+    def final(self, job: Job) -> Final | None:
+        """None if it is missing or damaged. The trials can rebuild it."""
+        return read_record(self.file_for(job, "final.json"), Final)
+
+    def finals(self) -> list[Final]:
+        return [final for job in self.manifest.jobs if (final := self.final(job))]
+
+    def earlier_finals(self) -> list[Final]:
+        found = (read_record(path, Final) for path in self.history.glob("*.json"))
+        return sorted(filter(None, found), key=lambda final: final.round)
+
+    def job_named(self, model: str | None) -> Job:
+        """The only model, or the one that has this name or path."""
+        jobs, names = self.manifest.jobs, [job.model for job in self.manifest.jobs]
+        if model is not None:
+            jobs = [job for job in jobs if model in (job.model, Path(job.path).name)] or [
+                job for job in jobs if Path(job.path) == Path(model).expanduser().absolute()
+            ]
+        if len(jobs) != 1:
+            cause = "has several models" if jobs else f"has no model {model}"
+            hint = did_you_mean(model or "", names)
+            raise BadInput(
+                f"{self.path} {cause}.", f"{hint}Give --model one of {', '.join(names)}."
+            )
+        return jobs[0]
+
+    def chosen(self, model: str | None) -> tuple[Job, Final]:
+        job = self.job_named(model)
+        if not (final := self.final(job)):
+            raise BadInput(
+                f"{self.path} has no FINAL for {job.model}.", "Finish it with tune resume."
+            )
+        return job, final
+
+    def file_for(self, job: Job, name: str) -> Path:
+        stem, _, suffix = name.partition(".")
+        several = len(self.manifest.jobs) > 1
+        return self.path / (f"{stem}-{job.model}.{suffix}" if several else name)
+
+
+def read_run(path: Path) -> StoredRun:
+    return StoredRun(path, read_manifest(path))
+
+
+def read_manifest(path: Path) -> Manifest:
+    try:
+        fields = json.loads((path / MANIFEST).read_bytes())
+        if fields["version"] > FORMAT_VERSION:
+            raise BadInput(f"{path} was written by a newer tune.", "Upgrade tune to open it.")
+        return Manifest.model_validate(fields)
+    except OSError as error:
+        raise BadInput(
+            f"{path} is not a run folder (its {MANIFEST}: {error.strerror}).",
+            "Give the folder that tune named when it started.",
+        ) from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise BadInput(
+            f"{path / MANIFEST} is damaged, or is not tune's.", "Restore it, or start a new run."
+        ) from error

@@ -1,0 +1,61 @@
+"""What a run was measured on, and whether it still is. Nothing is executed here."""
+
+from pathlib import Path
+
+import psutil
+
+from tuner import system
+from tuner.errors import BadInput
+from tuner.gpu import nvidia
+from tuner.gpu.selection import find_cards
+from tuner.gpu.userland import driver_versions
+from tuner.llamacpp.fingerprints import is_unchanged, other_inputs, short_hash
+from tuner.llamacpp.model import Model, read_model
+from tuner.records import Gpu, Hardware, Job, Manifest
+from tuner.store.stored import StoredRun
+from tuner.units import MIB
+
+
+def changes_in(run: StoredRun) -> list[str]:
+    """Each thing that differs from when FINAL was measured."""
+    manifest, server = run.manifest, run.manifest.server
+    models = [job.path for job in manifest.jobs if _model(job).fingerprint != job.fingerprint]
+    changed = models if is_unchanged(server) else [server.command[0], *models]
+    cards = [None, *(card.id for card in find_cards())]
+    present = [gpu for gpu in manifest.hardware.gpus if gpu.card in cards]
+    if describe_hardware(present).fingerprint != manifest.hardware.fingerprint:
+        changed.append("the hardware or its driver")
+    then, now = manifest.surroundings, with_surroundings(manifest).surroundings
+    return changed + [name for name in then | now if then.get(name) != now.get(name)]
+
+
+def with_surroundings(manifest: Manifest) -> Manifest:
+    drivers = driver_versions(manifest.hardware.gpus, manifest.launch.env)
+    found = other_inputs(manifest.server.command, manifest.launch, manifest.jobs)
+    found |= {name: short_hash([version]) for name, version in drivers.items()}
+    return manifest.model_copy(update={"surroundings": found})
+
+
+def describe_hardware(gpus: list[Gpu]) -> Hardware:
+    cpu, threads, driver = system.cpu_name(), system.usable_threads(), nvidia.driver_version()
+    cards = [(gpu.card, gpu.device.name, gpu.device.description) for gpu in gpus]
+    identity = repr((cpu, threads, driver if gpus else None, cards))
+    return Hardware(
+        cpu=cpu,
+        cores=system.physical_cores(),
+        threads=threads,
+        ram_mib=psutil.virtual_memory().total // MIB,
+        driver=driver,
+        gpus=gpus,
+        fingerprint=short_hash([identity]),
+    )
+
+
+def _model(job: Job) -> Model:
+    for path in filter(None, (job.path, job.draft_path)):
+        if not Path(path).exists():
+            raise BadInput(
+                f"The run's model {path} is no longer there.",
+                "Put it back, or make that path a link to where it is now.",
+            )
+    return read_model(Path(job.path))
