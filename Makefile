@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/tune demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

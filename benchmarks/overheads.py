@@ -3,6 +3,10 @@
 python benchmarks/overheads.py
 """
 
+import json
+import os
+import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,12 +16,16 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
+from playwright.sync_api import sync_playwright
+
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
 from simulation.lab import lab_for, problem_for
-from simulation.scenarios import RTX_3060, RTX_4070_LAPTOP, RTX_4090, SCENARIOS
-from simulation.shapes import HYBRID_MOE_35B, MOE_30B, write_shape
+from simulation.scenarios import RTX_3060, RTX_4070_LAPTOP, RTX_4090, SCENARIOS, Scenario
+from simulation.shapes import DENSE_70B, HYBRID_MOE_35B, MOE_30B, write_shape
+from support.command import TUNE, trials_in
 from support.models import write_tiny_model
+from support.rig import Rig
 from tuner.llamacpp.model import read_model
 from tuner.search.explore import explore
 from tuner.search.openings import Openings, baseline_plan
@@ -60,6 +68,48 @@ def seconds_per_trial(model, folder):
     return {count: (times[count + 10] - times[count - 10]) / 20 for count in (50, 500)}
 
 
+def unchanged_retune(folder):
+    """Of a fake machine's run, whose model is a full-size header over a sparse file."""
+    shape = replace(DENSE_70B, layers=200)
+    rig = Rig(folder, Scenario(shape, (RTX_4090,) * 8, ctx=1024), speed_up=1000)
+    rig.tune("--trials", 0)
+    env, gib = os.environ | rig.env, rig.model.stat().st_size / 2**30
+    command = [*TUNE, "retune", rig.run]
+    report(
+        f"an unchanged retune, {gib:.0f} GiB",
+        lambda: subprocess.run(command, env=env, capture_output=True, check=True),
+        2,
+    )
+    return rig.run
+
+
+def long_report(run):
+    """From the command to a page that Chromium has drawn, for that run with 1,000 trials."""
+    first, draw = trials_in(run)[0], random.Random(0).choice
+    with (run / "trials.jsonl").open("a") as journal:
+        for number in range(100, 1100):
+            knobs = {
+                "ub": draw([128, 512, 2048]),
+                "t": draw(range(1, 33)),
+                "poll": draw(range(101)),
+            }
+            samples = [
+                s | {"generated_ms": s["generated_ms"] * draw(range(90, 200)) / 100}
+                for s in first["samples"]
+            ]
+            changed = {"id": number, "params": knobs, "choices": knobs, "samples": samples}
+            journal.write(json.dumps(first | changed) + "\n")
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+
+        def make_and_draw():
+            subprocess.run([*TUNE, "report", run], cwd=run, capture_output=True, check=True)
+            page.goto((run / "report.html").as_uri())
+            page.screenshot()
+
+        report("a report of 1,000 trials, made and drawn", make_and_draw, 5)
+
+
 def main(folder):
     command = [Path(sys.executable).with_name("tune"), "--help"]
     report("tune --help", lambda: subprocess.run(command, capture_output=True, check=True), 0.3)
@@ -70,6 +120,8 @@ def main(folder):
     deep = read_model(write_shape(folder / "deep.gguf", replace(MOE_30B, layers=100, experts=512)))
     count = len(plan_every_opening(deep))
     report(f"{count} openings, 8 GPUs, 100 layers", lambda: plan_every_opening(deep), 5)
+
+    long_report(unchanged_retune(folder))
 
     hybrid = read_model(write_shape(folder / "hybrid.gguf", HYBRID_MOE_35B))
     for count, seconds in seconds_per_trial(hybrid, folder).items():

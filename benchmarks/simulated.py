@@ -14,7 +14,7 @@ from pathlib import Path
 import pandas as pd
 
 from simulation import rivals
-from simulation.lab import lab_for, simulate
+from simulation.lab import lab_for, simulate, simulate_retune
 from simulation.scenarios import SCENARIOS
 from simulation.shapes import write_shape
 from simulation.truth import is_sound, optimum_tps
@@ -25,9 +25,11 @@ from tuner.search.standings import Standings
 from tuner.space.knobs import Knob
 
 NEAR = 0.97
-RIVAL_BOOTS, RIVAL_PATIENCE = 40, 4
+RIVAL_BOOTS, RIVAL_PATIENCE = 40, 3.5
 """A rival that is not near the optimum after so many boots, and so many times what tune took, is
 given the time that it has used. That flatters it."""
+QUIET = 0.01
+"""Above this noise the times have no target, and a rival gets its boots alone."""
 FLAT_SPACE = {
     "b": Knob("b", (1024, 2048, 4096), ""),
     "loadMode": Knob("loadMode", ("auto", "none"), ""),
@@ -57,7 +59,9 @@ def compare(folder, noises, name, seed):
         row |= score_tune(model, machine, seed, noise, share)
         for rival in rivals.SAMPLERS:
             lab = lab_for(model, machine, seed=seed, noise=noise)
-            row |= score_rival(rival, lab, seed, share, row["boots"], row["tune s"])
+            row |= score_rival(
+                rival, lab, seed, share, row["boots"], row["tune s"] if noise <= QUIET else 0
+            )
         flat, _ = simulate(model, machine, seed=seed + 10**6, noise=noise, space=FLAT_SPACE)
         rows.append(row | {"false gain": claims_false_gain(flat, machine, problem)})
     return rows
@@ -82,7 +86,9 @@ def score_tune(model, machine, seed, noise, share):
         )
         speed = partial(machine.decode_tps, depth=problem.job.prompt_tokens)
         covered = float(gain.low <= speed(finalist) / speed(baseline) <= gain.high)
+    _, retuned = simulate_retune(lab, outcome, model, machine, seed=seed + 10**7, noise=noise)
     return {
+        "retune": retuned.clock_s / lab.clock_s,
         "tune": share(final),
         "tune s": near_s,
         "search boots": sum(trial.phase in (Phase.SEARCH, Phase.RECHECK) for trial in trials),
@@ -136,6 +142,7 @@ def summary(runs):
                 f"{n} s": behind[f"{n} s"].quantile(0.5, interpolation="higher")
                 for n in ("tune", *rivals.SAMPLERS)
             },
+            "retune %": 100 * runs["retune"].median(),
             "false gain %": 100 * runs["false gain"].mean(),
             "covered %": 100 * runs["covered"].mean(),
         }

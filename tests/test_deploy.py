@@ -11,18 +11,19 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.command import TUNE, call_tune, final_in, run_tune, running, wait_until
+from support.command import TUNE, final_in, run_tune, running, wait_until
 from support.systemd import NAME, Systemd, needs_analyze, verify
+from tuner.cli.main import main
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="it changes user")
 
 
 def deploy(rig, systemd, *more, expect=0):
-    return call_tune("deploy", rig.run, "--unit", NAME, *more, env=systemd.env, expect=expect)
+    return run_tune("deploy", rig.run, "--unit", NAME, *more, env=systemd.env, expect=expect)
 
 
 def rollback(rig, systemd, expect=0):
-    return call_tune("rollback", rig.run, env=systemd.env, expect=expect)
+    return run_tune("rollback", rig.run, env=systemd.env, expect=expect)
 
 
 def serve_by_hand(rig, systemd, *settings, raw=""):
@@ -40,11 +41,11 @@ def test_from_a_hand_written_unit_to_nightly_tuning_on_a_real_server(server, tin
         systemd.serve([server, *flags], f"EnvironmentFile={keys}", raw="--api-key ${KEY}")
         by_hand = systemd.running()
         quick = ["--gen-tokens", 8, "--trials", 0, "--out", run]
-        call_tune("--baseline", NAME, "--stop-unit", NAME, *quick, env=systemd.env)
+        run_tune("--baseline", NAME, "--stop-unit", NAME, *quick, env=systemd.env)
         assert (systemd.running(), systemd.unit().state["starts"]) == (by_hand, 2)
 
         options = ["--unit", "llama", "--unit-dir", systemd.units, "--nightly", "--idle", "0.3s"]
-        call_tune("deploy", run, *options, env=systemd.env)
+        run_tune("deploy", run, *options, env=systemd.env)
         assert systemd.running() == [*final_in(run)["command"][:-2], *by_hand[-6:]]
         assert (systemd.ask().json()["model"], systemd.ask("wrong").status_code) == ("mine", 401)
 
@@ -86,7 +87,7 @@ def test_the_port_that_a_unit_left_to_the_build_is_pinned(tuned, systemd):
     serve_by_hand(tuned, systemd)
     unit = systemd.units / NAME
     unit.write_text(unit.read_text().replace(f" --port {systemd.port}", ""))
-    text = call_tune("export", tuned.run, "--format", "systemd", "--drop-in", NAME, env=systemd.env)
+    text = run_tune("export", tuned.run, "--format", "systemd", "--drop-in", NAME, env=systemd.env)
 
     assert text.stdout.endswith(f" --port {systemd.port}\n")
 
@@ -201,12 +202,14 @@ def test_a_refusal_changes_nothing(tuned, systemd, spoil, options, message):
     assert (systemd.files(), systemd.unit().state["starts"]) == (before, 1)
 
 
-def test_no_permission_changes_nothing(tuned, systemd, monkeypatch):
+def test_no_permission_changes_nothing(tuned, systemd, monkeypatch, capsys):
     serve_by_hand(tuned, systemd)
     access = os.access
     monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK and access(path, mode))
+    monkeypatch.setattr(os, "environ", os.environ | systemd.env)
 
-    assert "Run this as root" in deploy(tuned, systemd, expect=2).stderr
+    assert main(["deploy", str(tuned.run), "--unit", NAME]) == 2
+    assert "Run this as root" in capsys.readouterr().err
     assert not systemd.drop_in.exists()
 
 
@@ -228,8 +231,8 @@ def test_root_runs_nothing_that_another_users_folder_names(tuned):
         (run / "final.json").write_text(json.dumps(final_in(run) | {"command": [str(script)]}))
         shutil.chown(run, "nobody")
 
-        call_tune("export", run, "--format", "preset", expect=2)
-        assert "Run this as nobody" in call_tune("retune", run, "--force", expect=2).stderr
+        run_tune("export", run, "--format", "preset", expect=2)
+        assert "Run this as nobody" in run_tune("retune", run, "--force", expect=2).stderr
         assert (folder / "users").read_text().split() == [str(run.stat().st_uid)]
 
 

@@ -16,7 +16,7 @@ import yaml
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from support.command import answer_of, call_tune, final_in, running, trials_in, wait_until
+from support.command import answer_of, final_in, is_up, run_tune, running, trials_in, wait_until
 from support.systemctl import words_of
 from support.systemd import needs_analyze, verify
 from tuner.exports.served import Served
@@ -43,7 +43,7 @@ def real_run(server, tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("""it's 100% "$odd" \\""")
     model = shutil.copy(tiny_model, folder / "my model.gguf")
     (folder / "llama-server").symlink_to(server)
-    call_tune(
+    run_tune(
         *("--model", model, "--server", folder / "llama-server", "--out", folder / "run"),
         *("--ctx", 256, "--gen-tokens", 8, "--gpus", "none", "--trials", 0),
         *("--", "-t", 1, "--no-mmap", "--alias", "a $b %c", "--chat-template", "chatml"),
@@ -53,7 +53,7 @@ def real_run(server, tiny_model, tmp_path_factory):
 
 
 def exported(run, kind, *more, **options):
-    return call_tune("export", run, "--format", kind, *more, **options).stdout
+    return run_tune("export", run, "--format", kind, *more, **options).stdout
 
 
 def test_the_script_starts_a_real_server(real_run, tmp_path):
@@ -77,7 +77,7 @@ def test_the_preset_starts_a_real_server_with_the_measured_flags(real_run, tmp_p
         running([command[0], "--models-preset", preset, "--port", port]) as router,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as http,
     ):
-        wait_until(lambda: _is_up(http))
+        wait_until(lambda: is_up(port))
         request = {"model": "a $b %c", "prompt": "Hi", "n_predict": 8, "ignore_eos": True}
         answer = http.post("/completion", json=request).json()
         (model,) = http.get("/models").json()["data"]
@@ -87,13 +87,6 @@ def test_the_preset_starts_a_real_server_with_the_measured_flags(real_run, tmp_p
     assert answer["tokens_predicted"] == 8
     assert {command[2], "--no-mmap", "256", "chatml"} <= set(model["status"]["args"])
     assert "'GGML_MARK=a " in preset.read_text().partition("; Start it with:")[2]
-
-
-def _is_up(http):
-    try:
-        return http.get("/health").is_success
-    except httpx.TransportError:
-        return False
 
 
 @needs_analyze
@@ -114,7 +107,7 @@ def test_a_unit_selects_the_gpu_and_leaves_it_usable(tuned):
     assert command.flags[-3].startswith("/")
     assert {"Restart=on-failure", "TimeoutStopSec=30", "ProtectSystem=full"} <= set(text.split())
     assert not re.search("PrivateDevices|NoNewPrivileges|MemoryDenyWriteExecute", text)
-    assert "no key" in call_tune("export", tuned.run, "--format", "shell", *key[:2]).stderr
+    assert "no key" in run_tune("export", tuned.run, "--format", "shell", *key[:2]).stderr
 
 
 @needs_analyze
@@ -184,7 +177,7 @@ def test_a_preset_refuses_a_path_that_it_would_cut_short(tuned):
     final.write_text(final.read_text().replace("model.gguf", "model #2.gguf"))
 
     assert (
-        "cannot express -m" in call_tune("export", tuned.run, "--format", "preset", expect=2).stderr
+        "cannot express -m" in run_tune("export", tuned.run, "--format", "preset", expect=2).stderr
     )
 
 
@@ -231,4 +224,4 @@ def test_no_cell_becomes_a_formula(text):
     ],
 )
 def test_a_bad_export_says_what_to_do(tuned, options, message):
-    assert message in call_tune("export", tuned.run, *options, expect=2).stderr
+    assert message in run_tune("export", tuned.run, *options, expect=2).stderr

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from simulation.lab import HELP
-from support.command import call_tune, final_in, running, wait_until
+from support.command import final_in, run_tune, running, wait_until
 from support.systemctl import words_of
 from support.systemd import NAME, needs_analyze, verify
 from tuner.services.install import Installation
@@ -21,7 +21,7 @@ JOB = "llama-retune.service"
 def deployed(tuned, systemd):
     systemd.serve([tuned.server, "-m", tuned.model, "-c", 2048, "--jinja"])
     systemd.running()
-    call_tune("deploy", tuned.run, "--unit", NAME, "--nightly", "--idle", "0.05s", env=systemd.env)
+    run_tune("deploy", tuned.run, "--unit", NAME, "--nightly", "--idle", "0.05s", env=systemd.env)
     return systemd.running()
 
 
@@ -46,7 +46,7 @@ def test_a_gain_is_deployed_and_a_rollback_of_it_holds(tuned, systemd, deployed)
     assert (status, "Trial" in journal) == (0, False)
     assert "improved: model." in journal
     assert "ngram-mod" in systemd.running()
-    call_tune("rollback", tuned.run, env=systemd.env)
+    run_tune("rollback", tuned.run, env=systemd.env)
     night(systemd)
     assert systemd.running() == deployed
 

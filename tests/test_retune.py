@@ -3,13 +3,14 @@
 import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 from conftest import EXTRA_SERVER
 
 from simulation.lab import HELP
-from support.command import answer_of, call_tune, final_in, printed_command, run_tune, trials_in
+from support.command import TUNE, answer_of, final_in, printed_command, run_tune, trials_in
 from support.servers import conda_server
 from tuner.stats import is_clearly_slower
 from tuner.store.folder import open_run
@@ -25,7 +26,10 @@ def contents(folder):
 def test_nothing_is_booted_or_written_or_imported_if_nothing_changed(tuned):
     before, boots = contents(tuned.run), len(tuned.launches)
     os.utime(tuned.server)
-    done = run_tune("retune", tuned.run, "--json", env=tuned.env | {"PYTHONPROFILEIMPORTTIME": "1"})
+    env = os.environ | tuned.env | {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = subprocess.run(
+        [*TUNE, "retune", tuned.run, "--json"], env=env, capture_output=True, text=True
+    )
 
     assert json.loads(done.stdout)["verdict"] == "unchanged"
     assert (contents(tuned.run), len(tuned.launches)) == (before, boots)
@@ -174,7 +178,7 @@ def test_a_regression_is_more_than_noise_and_more_than_five_percent(now, before,
 )
 def test_a_folder_that_is_not_a_run_of_ours_changes_nothing(tmp_path, command):
     def complaint():
-        return call_tune(command[0], tmp_path / "run", *command[1:], expect=2).stderr
+        return run_tune(command[0], tmp_path / "run", *command[1:], expect=2).stderr
 
     assert "not a run folder" in complaint()
     (tmp_path / "run").mkdir()
@@ -196,13 +200,13 @@ def test_a_moved_model_changes_nothing(tuned):
 def test_real_builds_swapped_in_place(old, new, tiny_model, tmp_path):
     link, run = tmp_path / "llama-server", tmp_path / "run"
     link.symlink_to(conda_server(old))
-    call_tune(
+    run_tune(
         *("--model", tiny_model, "--server", link, "--out", run, "--trials", 0, "--gpus", "none"),
         *("--ctx", 256, "--gen-tokens", 8, "--", "-t", 1, "--no-mmap", "-fa"),
     )
     link.unlink()
     link.symlink_to(conda_server(new) if new else EXTRA_SERVER)
-    done = call_tune("retune", run, expect=(0, 3))  # Two tests share the cores, so speeds vary.
+    done = run_tune("retune", run, expect=(0, 3))  # Two tests share the cores, so speeds vary.
 
     assert "repaired" in done.stdout or "regressed" in done.stdout
     assert answer_of(printed_command(done.stdout))["tokens_predicted"] == 8
@@ -219,6 +223,6 @@ def test_a_folder_of_format_1_opens_whole_and_can_be_retuned(server, tiny_model,
 
     assert len(stored.trials) == len(trials_in(run))
     assert stored.finals()[0].model_dump(mode="json").items() >= final_in(run).items()
-    assert json.loads(call_tune("resume", run, "--json").stdout)["rows"][:-1] == saved[:-1]
-    call_tune("retune", run, "--force", expect=(0, 3))
+    assert json.loads(run_tune("resume", run, "--json").stdout)["rows"][:-1] == saved[:-1]
+    run_tune("retune", run, "--force", expect=(0, 3))
     assert trials_in(run)[final_in(run)["reference_trial"] - 1]["kl_from_last_build"] < 0.001

@@ -6,7 +6,7 @@ from statistics import median
 import numpy as np
 import pytest
 
-from simulation.lab import simulate
+from simulation.lab import simulate, simulate_retune
 from simulation.scenarios import RTX_4090, SCENARIOS, Scenario
 from simulation.shapes import DENSE_8B, write_shape
 from simulation.truth import optimum_tps
@@ -249,6 +249,18 @@ def test_the_default_budget_comes_close_to_the_optimum(run):
 
     assert median(shares) >= 0.98
     assert median(boots) <= 12
+
+
+def test_a_usual_retune_takes_under_half_of_the_first_tune(tmp_path):
+    shares = []
+    for seed, scenario in enumerate(SCENARIOS.values()):
+        model = read_model(write_shape(tmp_path / "model.gguf", scenario.shape))
+        machine = scenario.machine(model, seed)
+        outcome, first = simulate(model, machine, seed=seed)
+        _, second = simulate_retune(first, outcome, model, machine, seed=seed + 100)
+        shares.append(second.clock_s / first.clock_s)
+
+    assert median(shares) <= 0.5
 
 
 def test_a_burst_during_confirmation_costs_a_pair_and_not_the_gain(run):

@@ -1,6 +1,8 @@
 """Reading a user's text file, however their editor saved it."""
 
 import codecs
+import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from tuner.errors import BadInput
@@ -25,3 +27,19 @@ def read_text(path: Path, max_bytes: int) -> str:
     if text is None or "\0" in text:
         raise BadInput(f"{path} is not UTF-8 or UTF-16 text.", "Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def json_values(path: Path, text: str, remedy: str) -> Iterator[tuple[int, object]]:
+    """Values one after another, each with the line that it starts on."""
+    decoder, position, line = json.JSONDecoder(), 0, 1
+    while position < len(text):
+        end = position + 1
+        if text[position] not in " \t\n,":
+            try:
+                value, end = decoder.raw_decode(text, position)
+            except (ValueError, RecursionError) as error:
+                place = f"{path}, line {getattr(error, 'lineno', line)}"
+                raise BadInput(f"{place}: not valid JSON.", remedy) from error
+            yield line, value
+        line += text.count("\n", position, end)
+        position = end

@@ -17,6 +17,10 @@ def parse_count(text: str) -> int:
     return int(match[1]) * (1024 if match[2] else 1)
 
 
+def format_count(count: int) -> str:
+    return f"{count // 1024}k" if count and count % 1024 == 0 else str(count)
+
+
 def parse_mib(text: str) -> int:
     """MiB, unless a unit says GiB. Card makers write GB for that too."""
     match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*(?:([mg])(?:i?b)?)?", text.strip().lower())

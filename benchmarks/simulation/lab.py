@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 from pathlib import Path
 
 from tuner.llamacpp.adapt import adapt_space, build_defaults, drafters
@@ -36,7 +37,9 @@ from tuner.runners.exercise import gate
 from tuner.search import USUAL_TRIALS
 from tuner.search.confirm import conclude
 from tuner.search.explore import explore
-from tuner.search.lab import Problem
+from tuner.search.lab import Past, Problem
+from tuner.search.reference import sound_reference
+from tuner.search.warm import search_again
 from tuner.space.grid import Grid
 from tuner.space.layers import format_shares
 from tuner.space.setting import Setting
@@ -153,6 +156,17 @@ def simulate(model, machine, **options):
     """A whole run. Returns its outcome, or None, and the lab that holds its trials."""
     lab = lab_for(model, machine, **options)
     explore(lab.problem, lab)
+    return conclude(lab.problem, lab), lab
+
+
+def simulate_retune(first, outcome, model, machine, **options):
+    """The round after `first`, the lab of a whole run. `machine` is as the upgrade has left it."""
+    lab, final = lab_for(model, machine, **options), outcome.boots[0]
+    scores = [boot.score(lab.problem.settings.objective) for boot in outcome.boots]
+    reference = sound_reference(first.trials)
+    past = Past(final.params, final.choices, scores, outcome.proof.kl, reference, first.trials)
+    lab.problem = replace(lab.problem, past=past)
+    search_again(lab.problem, lab)
     return conclude(lab.problem, lab), lab
 
 

@@ -1,49 +1,26 @@
 """Running `tune` as a user does, and reading what it leaves."""
 
 import contextlib
-import io
 import json
 import os
 import subprocess
 import sys
 import time
-from unittest import mock
 
 import httpx
 import psutil
 
-from tuner.cli.main import main
+from support.forked import run_forked
 from tuner.llamacpp.client import free_port
 
 TUNE = [sys.executable, "-m", "tuner"]
 
 
 def run_tune(*arguments, env=None, cwd=None, expect=0):
-    done = subprocess.run(
-        [*TUNE, *map(str, arguments)],
-        env=os.environ | (env or {}),
-        cwd=cwd,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == expect, done.stderr
+    done = run_forked([str(word) for word in arguments], os.environ | (env or {}), cwd, 300)
+    assert done.returncode in (expect if isinstance(expect, tuple) else [expect]), done
     assert "Traceback" not in done.stderr
     return done
-
-
-def call_tune(*arguments, env=None, expect=0):
-    """The same in this process, which spares a second or two of imports."""
-    out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
-    with (
-        mock.patch.dict(os.environ, env or {}),
-        contextlib.redirect_stdout(out),
-        contextlib.redirect_stderr(err),
-    ):
-        status = main([str(word) for word in arguments])
-    stdout, stderr = (stream.buffer.getvalue().decode() for stream in (out, err))
-    assert status in (expect if isinstance(expect, tuple) else [expect]), stdout + stderr
-    return subprocess.CompletedProcess(arguments, status, stdout, stderr)
 
 
 @contextlib.contextmanager
@@ -90,6 +67,14 @@ def printed_command(stdout):
     return stdout.partition("FINAL command:\n")[2].splitlines()[0]
 
 
+def is_up(port):
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(
+            f"http://127.0.0.1:{port}/health", trust_env=False, verify=False
+        ).is_success
+    return False
+
+
 def answer_of(shell_line, prompt="Hello", env=None):
     """Start a pasted command, and return the completion that it gives."""
     port = free_port()
@@ -100,8 +85,7 @@ def answer_of(shell_line, prompt="Hello", env=None):
 
         def is_ready():
             assert server.poll() is None, "the command did not start"
-            with contextlib.suppress(httpx.TransportError):
-                return http.get("/health").is_success
+            return is_up(port)
 
         wait_until(is_ready, 120)
         request = {"prompt": prompt, "n_predict": 8, "ignore_eos": True, "temperature": 0}

@@ -111,7 +111,7 @@ class Server:
             os.abort()
         if is_timed and self.has("killed_mid_prompt"):
             os.kill(os.getpid(), signal.SIGKILL)
-        prompt_tokens = 1 if request["cache_prompt"] else depth
+        prompt_tokens = 1 if request["cache_prompt"] and not self.has("forgets") else depth
         prompt_s = prompt_tokens / self.machine.prefill_tps(self.params)
         prompt_s *= 10**4 if is_timed and self.has("slow_prefill") else 1
         # A full context takes minutes to read, and nothing checks a timer that claims too little.

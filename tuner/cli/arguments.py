@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from tuner.cli.parsers import tuning, upkeep
+from tuner.cli.parsers import measuring, tuning, upkeep
 from tuner.cli.parsers.common import Parser
 from tuner.errors import BadInput, did_you_mean
 
@@ -21,8 +21,11 @@ _SUBCOMMANDS = {
     "deploy": upkeep.deploy_parser,
     "rollback": upkeep.rollback_parser,
     "nightly": upkeep.nightly_parser,
+    "ladder": measuring.ladder_parser,
+    "bench": measuring.bench_parser,
+    "report": measuring.report_parser,
 }
-_TAKE_SERVER_FLAGS = ("tune", "demo")
+_TAKE_SERVER_FLAGS = ("tune", "demo", "ladder")
 
 
 def split_at_dashes(words: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -44,7 +47,9 @@ def parse(words: Sequence[str]) -> tuple[str, argparse.Namespace]:
     if command == "tune" and not (arguments.models or arguments.baseline):
         raise BadInput("No model was given.", "Run tune --model X.gguf, or try tune demo.")
     if fixed_flags and command not in _TAKE_SERVER_FLAGS:
-        raise BadInput("A run keeps its flags.", f"tune {command} takes none after --.")
+        raise BadInput(
+            f"tune {command} takes no flags after --.", "A run keeps its flags: remove them."
+        )
     arguments.fixed_flags, arguments.started = fixed_flags, time.monotonic()
     return command, arguments
 

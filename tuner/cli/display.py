@@ -157,7 +157,9 @@ def _stop(live: Live) -> None:
 
 def _title(boot: Boot) -> str:
     phase = (
-        "" if boot.phase in (Phase.BASELINE, Phase.SEARCH, Phase.REFERENCE) else f"{boot.phase} "
+        ""
+        if boot.phase in (Phase.BASELINE, Phase.SEARCH, Phase.REFERENCE, Phase.RUNG)
+        else f"{boot.phase} "
     )
     return f"Trial {boot.id}, {phase}{boot.label}"
 
@@ -170,7 +172,8 @@ def _outcome(trial: Trial) -> str:
     )
     parts += [f"all streams {trial.throughput_tps:.1f}"] if trial.throughput_tps else []
     parts += [f"KL {trial.kl:.4f}"] if trial.kl is not None else []
-    parts += [f"{trial.full_context.decode_tps:.1f} tok/s when full"] if trial.full_context else []
+    if trial.full_context and trial.phase is not Phase.RUNG:
+        parts.append(f"{trial.full_context.decode_tps:.1f} tok/s when full")
     return ", ".join(parts) or "done"
 
 

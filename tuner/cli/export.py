@@ -1,11 +1,10 @@
 """tune export RUN"""
 
-import sys
 from argparse import Namespace
 
 from tuner.cli import exits
 from tuner.cli.arguments import request_from
-from tuner.cli.output import note, print_json, save
+from tuner.cli.output import note, print_data, print_json, save
 from tuner.errors import BadInput
 from tuner.exports.served import Serving
 from tuner.workflows.export import ExportRequest, export
@@ -29,7 +28,7 @@ def run(arguments: Namespace) -> int:
         )
         print_json({"format": request.format, **place, "notes": made.notes})
     elif not arguments.output:
-        sys.stdout.buffer.write(content)
+        print_data(content)
     return exits.DONE
 
 

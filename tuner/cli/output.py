@@ -1,5 +1,6 @@
 """Writing to streams that may have been closed under us."""
 
+import contextlib
 import io
 import json
 import os
@@ -41,6 +42,13 @@ def print_paragraphs(paragraphs: list[str]) -> None:
 
 def print_json(fields: Mapping[str, object]) -> None:
     write_line(sys.stdout, json.dumps({"version": JSON_VERSION, **fields}, indent=2))
+
+
+def print_data(content: bytes) -> None:
+    """For another program to read: exactly these bytes, whatever the terminal's encoding."""
+    with contextlib.suppress(BrokenPipeError):
+        sys.stdout.buffer.write(content)
+        sys.stdout.buffer.flush()
 
 
 def note(text: str) -> None:

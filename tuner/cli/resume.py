@@ -3,7 +3,9 @@
 from argparse import Namespace
 
 from tuner.cli.display import progress_display
+from tuner.cli.ladder import print_ladder
 from tuner.cli.results import print_run
+from tuner.workflows.ladder import Climbed
 from tuner.workflows.resume import resume
 
 
@@ -12,4 +14,6 @@ def run(arguments: Namespace) -> int:
         result = resume(
             arguments.run, display, allow_busy=arguments.allow_busy, stop_unit=arguments.stop_unit
         )
+    if isinstance(result, Climbed):
+        return print_ladder(result, arguments)
     return print_run(result, as_json=arguments.json)

@@ -1,7 +1,8 @@
-"""Tables as CSV, for a spreadsheet."""
+"""Tables for a spreadsheet, or to paste into a discussion."""
 
 import csv
 import io
+import re
 from collections.abc import Mapping, Sequence
 
 from tuner import system
@@ -19,6 +20,19 @@ def csv_text(rows: Sequence[Row]) -> str:
     writer.writerow(map(_inert, columns))
     writer.writerows([_inert(row.get(name)) for name in columns] for row in rows)
     return text.getvalue()
+
+
+def markdown_table(rows: Sequence[Mapping[str, str]]) -> str:
+    if not rows:
+        return ""
+    lines = [map(markdown_text, rows[0]), ["---:"] * len(rows[0])]
+    lines += [map(markdown_text, row.values()) for row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def markdown_text(text: str) -> str:
+    """An underscore inside a word, as in Q4_K_M, is safe as it is."""
+    return re.sub(r"[\\`*|<>\[\]&~#$@]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
 
 
 def trial_rows(trials: Sequence[Trial]) -> list[Row]:

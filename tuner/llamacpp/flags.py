@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tuner.llamacpp.build import Build
 from tuner.llamacpp.help import Option, Options
+from tuner.llamacpp.model import Model
 from tuner.records import Job, Launch, Params, Settings, Value
 from tuner.space.grid import Grid
 from tuner.space.knobs import ALL_LAYERS, AUTO, BUILTINS, OWN_MTP, Space
@@ -20,6 +21,11 @@ OLD_LOAD_FLAGS = {
 
 def option_for(knob_name: str, options: Options) -> Option | None:
     return next((options[flag] for flag in BUILTINS[knob_name].flags if flag in options), None)
+
+
+def flags_to_exceed_training(model: Model, ctx: int) -> list[str]:
+    """Without these, the server cuts each slot down to the context that the model claims."""
+    return ["--override-kv", f"{model.architecture}.context_length=int:{ctx}"]
 
 
 def with_derived(params: Params) -> Params:
@@ -62,7 +68,7 @@ class Renderer:
         for name in dict.fromkeys([*BUILTINS, *self.space]):
             if name in params:
                 words += self.knob_flags(name, params[name])
-        return words + self.launch.flags
+        return words + self.job.flags + self.launch.flags
 
     def context(self, params: Params) -> tuple[int, int]:
         """Tokens in all, and slots. Only the output reference has a `ctx` of its own."""

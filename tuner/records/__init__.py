@@ -14,6 +14,7 @@ from tuner.records.run import (
     Settings,
     Texts,
 )
+from tuner.records.tables import Bench, BenchFailure, BenchRow, Ladder, Rung, Spread
 from tuner.records.trials import (
     Boot,
     Candidate,
@@ -27,12 +28,16 @@ from tuner.records.trials import (
     Stage,
     Status,
     Trial,
+    Turn,
     VramPeak,
 )
 from tuner.records.upkeep import Deployment, Night, Retuned, RetuneVerdict
 
 __all__ = [
     "FORMAT_VERSION",
+    "Bench",
+    "BenchFailure",
+    "BenchRow",
     "Boot",
     "Candidate",
     "Deployment",
@@ -45,6 +50,7 @@ __all__ = [
     "Gpu",
     "Hardware",
     "Job",
+    "Ladder",
     "Launch",
     "Manifest",
     "Night",
@@ -59,14 +65,17 @@ __all__ = [
     "Result",
     "RetuneVerdict",
     "Retuned",
+    "Rung",
     "Sample",
     "Server",
     "Settings",
     "Shortage",
+    "Spread",
     "Stage",
     "Status",
     "Texts",
     "Trial",
+    "Turn",
     "Value",
     "Verdict",
     "VramPeak",

@@ -10,6 +10,8 @@ class Verdict(StrEnum):
     IMPROVED = "improved"
     NO_GAIN = "no_gain"
     BASELINE_FAILED = "baseline_failed"
+    PLACED = "placed"
+    """A rung of a ladder that was not tuned, and so was compared with nothing."""
 
 
 class Result(Record):

@@ -66,6 +66,11 @@ class Job(Record):
     prompt_tokens: int
     gen_tokens: int
     draft_path: str | None = None
+    rung_of: str | None = None
+    """In a ladder, the model's own name. `model` has the context in it too."""
+    flags: list[str] = []
+    """For this job alone."""
+    beyond_training: bool = False
     preset_knobs: list[str] = []
     """Those of its space that the user did not write."""
 
@@ -90,6 +95,7 @@ class Settings(Record):
     """The user's own knobs, if they gave any to beat."""
     baseline_fault: str | None
     """Why those cannot start on this build."""
+    min_tps: float | None = None
 
     def total_ctx(self, ctx: int) -> int:
         """The context that the server must hold for each request to have `ctx`."""
@@ -122,3 +128,7 @@ class Manifest(Record):
     """The last round that gave every model a FINAL. The fingerprints are that round's."""
     surroundings: dict[str, str] = {}
     """Fingerprints of whatever else a server reads, by what to call it."""
+
+    @property
+    def is_ladder(self) -> bool:
+        return self.jobs[0].rung_of is not None

@@ -28,6 +28,7 @@ class Phase(StrEnum):
     REFERENCE = "reference"
     VALIDATE = "validate"
     CONFIRM = "confirm"
+    RUNG = "rung"
 
 
 class Stage(StrEnum):
@@ -75,6 +76,17 @@ class Sample(Record):
     @property
     def prefill_tps(self) -> float:
         return 1000 * self.prompt_tokens / self.prompt_ms
+
+
+class Turn(Sample):
+    """A follow-up in a conversation. `prompt_tokens` are those that had to be read anew."""
+
+    context_tokens: int
+
+    @property
+    def reused_cache(self) -> bool:
+        # A recurrent model goes back to a checkpoint, so it reads more than what is new.
+        return self.prompt_tokens < self.context_tokens / 2
 
 
 class Probe(Record):
@@ -156,6 +168,7 @@ class Trial(Boot):
     samples: list[Sample] = []
     throughput_tps: float | None = None
     full_context: Sample | None = None
+    follow_ups: list[Turn] = []
     probe: Probe | None = None
     """Kept for a reference only."""
     kl: float | None = None

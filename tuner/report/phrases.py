@@ -22,6 +22,9 @@ def server_line(manifest: Manifest) -> str:
 
 
 def job_line(manifest: Manifest, job: Job) -> str:
+    if job.rung_of:
+        number = [each.model for each in manifest.jobs].index(job.model) + 1
+        return f"Rung {number} of {len(manifest.jobs)}: {job.model}"
     slots = plural(manifest.request.parallel, "slot")
     sharing = "shared by" if manifest.request.shared_ctx else "x"
     return (
@@ -37,3 +40,7 @@ def allowance(kl: float) -> str:
 
 def percent(gain: Gain) -> str:
     return f"{gain.ratio - 1:+.1%} ({gain.low - 1:+.1%} to {gain.high - 1:+.1%})"
+
+
+def figure(value: float | None, digits: int = 1) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"

@@ -31,13 +31,14 @@ def job_summary(
         paragraphs.append(
             "On fresh boots:\n" + side_by_side({**compared, "FINAL": final}, objective)
         )
-        notes = [
-            _verdict(final),
-            *_output_notes(manifest, trials, final),
-            *_fit_notes(manifest, final),
-        ]
-        paragraphs.append("\n".join(fill(note, _WIDTH) for note in notes))
+        paragraphs.append(
+            "\n".join(fill(note, _WIDTH) for note in final_notes(manifest, trials, final))
+        )
     return paragraphs
+
+
+def final_notes(manifest: Manifest, trials: Sequence[Trial], final: Final) -> list[str]:
+    return [_verdict(final), *_output_notes(manifest, trials, final), *_fit_notes(manifest, final)]
 
 
 def comparison(finals: Sequence[Final]) -> str:

@@ -30,7 +30,9 @@ def ranking(trials: Sequence[Trial], objective: Objective) -> str:
     ]
     frame = pd.DataFrame(rows)
     column = _COLUMNS[objective] if _COLUMNS[objective] in frame else "decode"
-    return _text(frame.sort_values(column, ascending=objective is Objective.TURN, kind="stable"))
+    return frame_text(
+        frame.sort_values(column, ascending=objective is Objective.TURN, kind="stable")
+    )
 
 
 def side_by_side(results: Mapping[str, Result], objective: Objective) -> str:
@@ -38,7 +40,7 @@ def side_by_side(results: Mapping[str, Result], objective: Objective) -> str:
         {"": name, **_figures(result, objective), "boots": len(result.trials)}
         for name, result in results.items()
     ]
-    return _text(pd.DataFrame(rows))
+    return frame_text(pd.DataFrame(rows))
 
 
 def predictions(previews: Sequence[Preview], gpu_numbers: Sequence[int]) -> str:
@@ -48,7 +50,7 @@ def predictions(previews: Sequence[Preview], gpu_numbers: Sequence[int]) -> str:
         | {"split": str(preview.params.get("tensorSplit", "")) or None, "settings": preview.label}
         for preview in previews
     ]
-    return _text(pd.DataFrame(rows))
+    return frame_text(pd.DataFrame(rows))
 
 
 def _figures(result: Result, objective: Objective) -> dict[str, object]:
@@ -61,7 +63,14 @@ def _figures(result: Result, objective: Objective) -> dict[str, object]:
     return figures | {"VRAM": used or None}
 
 
-def _text(frame: pd.DataFrame) -> str:
+def figures_text(rows: Sequence[Mapping[str, str]]) -> str:
+    """Of figures that are already text."""
+    frame = pd.DataFrame(rows)
+    widths = [1 + max(len(name), *frame[name].str.len()) for name in rows[0]]
+    return frame.to_string(index=False, col_space=widths)
+
+
+def frame_text(frame: pd.DataFrame) -> str:
     """Numbers to the right and words to the left, with no column that is empty throughout."""
     frame = frame.dropna(axis="columns", how="all")
     formatters = {}

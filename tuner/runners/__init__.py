@@ -27,6 +27,8 @@ class Orders:
     """The reference that the last good build gave."""
     max_kl: float | None = None
     fill: bool = False
+    converse: bool = False
+    """Hold a conversation that fills the context."""
 
 
 class Runner(Protocol):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cache
 
-from tuner.records import Boot, Objective, Params, Phase, Probe, Sample, Settings, Status
+from tuner.records import Boot, Objective, Params, Phase, Probe, Sample, Settings, Status, Turn
 from tuner.runners import Orders
 from tuner.space.knobs import cache_of, is_quantized
 from tuner.workloads.endpoint import TrialAborted
@@ -21,6 +21,7 @@ class Findings:
     kl: float | None = None
     kl_from_last_build: float | None = None
     full_context: Sample | None = None
+    follow_ups: list[Turn] = field(default_factory=list)
 
 
 def exercise(
@@ -33,6 +34,14 @@ def exercise(
         _check_output(workload, boot, orders, orders.probe_tokens, findings)
     if orders.fill:
         findings.full_context = workload.fill_context(settings)
+    if orders.converse:
+        workload.warm_up()
+        conversation = workload.conversation()
+        findings.samples.append(conversation.begin())
+        for turn in conversation.follow_up():
+            findings.follow_ups.append(turn)
+        conversation.check_answers()
+        findings.full_context = findings.samples[0]
 
 
 def _check_output(

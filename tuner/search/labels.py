@@ -5,6 +5,7 @@ from tuner.space.grid import Grid
 from tuner.space.knobs import ALL_LAYERS
 
 BASELINE = "baseline"
+FITTED = "llama.cpp --fit"
 CURRENT = "current"
 REFERENCE = "f16 reference"
 FINAL = "FINAL"
@@ -13,7 +14,7 @@ FINAL = "FINAL"
 def label_of(plan: Plan, grid: Grid) -> str:
     """How it differs from the defaults, and what it leaves on the CPU."""
     if plan.by_llama_cpp:
-        return "llama.cpp --fit"
+        return FITTED
     chosen, stock = grid.effect(plan.choices), grid.effect(grid.stock)
     stock["tb"] = chosen["t"]  # Unless stated, it follows t.
     changed = [name for name in plan.choices if chosen.get(name) != stock.get(name)]

@@ -14,7 +14,7 @@ PAIRS_WHEN_LATE, FEWEST_PAIRS, MOST_PAIRS = 2, 3, 7
 _MOST_IN_RESERVE = 0.6
 _SHORTEST_PROBE = 512
 _MOST_FOR_FILLS = 0.4
-_DEPTH_EXPONENT = 0.25
+DEPTH_EXPONENT = 0.25
 """Prefill slows with depth: a prompt 32 times as long takes about 2.4 times as long per token."""
 
 
@@ -51,7 +51,7 @@ def wants_fill(problem: Problem) -> bool:
 
 def fill_s(problem: Problem, like: Trial) -> float:
     job, total = problem.job, problem.settings.total_ctx(problem.job.ctx)
-    slowdown: float = (job.ctx / job.prompt_tokens) ** _DEPTH_EXPONENT
+    slowdown: float = (job.ctx / job.prompt_tokens) ** DEPTH_EXPONENT
     decoded = checked_tokens(job.ctx) * total / job.ctx
     return (total / like.prefill_tps + decoded / like.decode_tps) * slowdown
 

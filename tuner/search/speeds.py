@@ -40,7 +40,7 @@ class Speeds:
     def __init__(self, problem: Problem, trials: Sequence[Trial]) -> None:
         self._problem = problem
         # Confirmation must stay independent of the choice that it tests.
-        self._trials = [trial for trial in trials if trial.phase is not Phase.CONFIRM]
+        self._trials = [trial for trial in trials if trial.phase not in (Phase.CONFIRM, Phase.RUNG)]
         loads = [t.other_cpu_cores for t in self._trials if t.other_cpu_cores is not None]
         self._calm_cores = min(loads, default=0) + max(
             _NEIGHBOUR_CORES, problem.grid.setting.threads / 20

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tuner.errors import BadInput, did_you_mean
-from tuner.records import FORMAT_VERSION, Final, Job, Manifest, Prompt, Texts, Trial
+from tuner.records import FORMAT_VERSION, Final, Job, Ladder, Manifest, Prompt, Texts, Trial
 from tuner.space.files import load_space
 from tuner.space.knobs import Space
 from tuner.store.files import read_record, read_trials
@@ -15,6 +15,7 @@ MANIFEST = "run.json"
 JOURNAL = "trials.jsonl"
 PROMPTS = "prompts.jsonl"
 CHECK_TEXT = "check.txt"
+BENCH = "bench.json"
 
 
 class StoredRun:
@@ -24,6 +25,7 @@ class StoredRun:
         self.logs = path / "logs"
         self.history = path / "history"
         self.deployment = path / "deployed.json"
+        self.ladder = path / "ladder.json"
         self.night = path / "night.json"
         self.retuning = path / "retuning"
         """There from the start of a retune until one succeeds."""
@@ -63,30 +65,40 @@ class StoredRun:
     def finals(self) -> list[Final]:
         return [final for job in self.manifest.jobs if (final := self.final(job))]
 
+    def rungs(self) -> Ladder:
+        """Those that are finished."""
+        return read_record(self.ladder, Ladder) or Ladder(min_tps=self.manifest.request.min_tps)
+
     def earlier_finals(self) -> list[Final]:
         found = (read_record(path, Final) for path in self.history.glob("*.json"))
         return sorted(filter(None, found), key=lambda final: final.round)
 
-    def job_named(self, model: str | None) -> Job:
-        """The only model, or the one that has this name or path."""
-        jobs, names = self.manifest.jobs, [job.model for job in self.manifest.jobs]
+    def job_named(self, model: str | None, ctx: int | None = None) -> Job:
+        """The only model, or the one that has this name or path. Of a ladder, one rung."""
+        jobs = [job for job in self.manifest.jobs if ctx in (None, job.ctx)]
+        names = [job.model for job in self.manifest.jobs]
         if model is not None:
-            jobs = [job for job in jobs if model in (job.model, Path(job.path).name)] or [
-                job for job in jobs if Path(job.path) == Path(model).expanduser().absolute()
+            path = str(Path(model).expanduser().absolute())
+            jobs = [
+                j
+                for j in jobs
+                if path == j.path or model in (j.model, j.rung_of, Path(j.path).name)
             ]
         if len(jobs) != 1:
-            cause = "has several models" if jobs else f"has no model {model}"
+            kind = "rung" if self.manifest.is_ladder else "model"
+            cause = f"has several {kind}s" if jobs else f"has no such {kind}"
             hint = did_you_mean(model or "", names)
             raise BadInput(
                 f"{self.path} {cause}.", f"{hint}Give --model one of {', '.join(names)}."
             )
         return jobs[0]
 
-    def chosen(self, model: str | None) -> tuple[Job, Final]:
-        job = self.job_named(model)
+    def chosen(self, model: str | None, ctx: int | None = None) -> tuple[Job, Final]:
+        job = self.job_named(model, ctx)
         if not (final := self.final(job)):
             raise BadInput(
-                f"{self.path} has no FINAL for {job.model}.", "Finish it with tune resume."
+                f"{self.path} has no FINAL for {job.model}.",
+                "Finish it with tune resume, which says why if nothing works.",
             )
         return job, final
 

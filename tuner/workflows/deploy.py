@@ -21,6 +21,7 @@ from tuner.store.files import read_record, write_record
 from tuner.store.stored import StoredRun, read_run
 from tuner.workflows.handover import check_nightly_can_run, hand_over
 from tuner.workflows.overlaying import exposure_notes, overlay_for
+from tuner.workflows.retune import check_retunable
 from tuner.workloads.requests import Deadlines
 
 _LEAST_CAP_S = 600
@@ -31,6 +32,7 @@ class DeployRequest:
     run: Path
     unit: str
     model: str | None = None
+    ctx: int | None = None
     serving: Serving = field(default_factory=Serving)
     user: bool = False
     run_as: str | None = None
@@ -53,7 +55,7 @@ class Change:
 
 def deploy(request: DeployRequest, listener: Listener) -> Change:
     run = read_run(request.run.absolute())
-    job, final = run.chosen(request.model)
+    job, final = run.chosen(request.model, request.ctx)
     check_deployable(run, job, final)
     installation = Installation.of(find_service(request.unit, user=request.user), request.unit_dir)
     service, nightly = installation.service, NightlyJob(installation)
@@ -67,6 +69,7 @@ def deploy(request: DeployRequest, listener: Listener) -> Change:
         files, enable, settings = {installation.unit: File(text)}, [service], service_settings(text)
     if request.nightly:
         check_calendar(request.at)
+        check_retunable(run)
         check_nightly_can_run(run, nightly, settings, listener)
         files |= nightly.files(run.path, _schedule(run, request), settings, load_s(job))
         enable += [nightly.recovery, nightly.timer]

@@ -25,6 +25,7 @@ class ExportRequest:
     run: Path
     format: str
     model: str | None = None
+    ctx: int | None = None
     serving: Serving = field(default_factory=Serving)
     user: bool = False
     run_as: str | None = None
@@ -35,7 +36,7 @@ def export(request: ExportRequest) -> Export:
     run = read_run(request.run)
     if request.format in ("csv", "optuna"):
         return _trials(run, request)
-    job, final = run.chosen(request.model)
+    job, final = run.chosen(request.model, request.ctx)
     launch = served(final, run.manifest.launch, request.serving)
     made = _launch(run, job, final, launch, request)
     notes = list(made.notes)
@@ -75,7 +76,9 @@ def _launch(
 
 
 def _trials(run: StoredRun, request: ExportRequest) -> Export:
-    model = run.job_named(request.model).model if request.model else None
+    model = (
+        run.job_named(request.model, request.ctx).model if request.model or request.ctx else None
+    )
     if not (trials := [trial for trial in run.trials if model in (None, trial.model)]):
         raise BadInput(f"{run.path} has no trials yet.", "Carry on with tune resume.")
     if request.format == "csv":

@@ -17,7 +17,7 @@ from tuner.records import Gpu, Launch, Manifest, Texts
 from tuner.space.files import load_space
 from tuner.workflows.changes import describe_hardware, with_surroundings
 from tuner.workflows.downloads import provide_server
-from tuner.workflows.jobs import job_for, named, settings_for
+from tuner.workflows.jobs import jobs_for, named, settings_for
 from tuner.workflows.request import Request
 from tuner.workflows.wishes import Wishes, baseline_command, gather_wishes
 from tuner.workloads.prompts import builtin_prompts, check_text, read_prompts
@@ -50,10 +50,11 @@ def inspect(request: Request, listener: Listener) -> tuple[Site, Wishes]:
     draft = _read(wishes.request.draft) if wishes.request.draft else None
     cards = find_cards()
     gpus, env = _choose_gpus(wishes, ServerView(build), inherited, cards, listener)
+    jobs = [job for name, model in models.items() for job in jobs_for(name, model, wishes, draft)]
     manifest = Manifest(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         request=settings_for(wishes, gpus),
-        jobs=[job_for(name, model, wishes, draft) for name, model in models.items()],
+        jobs=jobs,
         launch=Launch(
             flags=wishes.flags,
             serving_flags=wishes.serving_flags,
@@ -63,9 +64,9 @@ def inspect(request: Request, listener: Listener) -> tuple[Site, Wishes]:
         server=build.server,
         hardware=describe_hardware(gpus),
     )
-    return Site(
-        with_surroundings(manifest), build, models, {card.id: card for card in cards}
-    ), wishes
+    by_job = {job.model: models[job.rung_of or job.model] for job in jobs}
+    by_id = {card.id: card for card in cards}
+    return Site(with_surroundings(manifest), build, by_job, by_id), wishes
 
 
 def _choose_gpus(

@@ -4,9 +4,10 @@ import random
 from collections.abc import Sequence
 
 from tuner.errors import BadInput
+from tuner.llamacpp.flags import flags_to_exceed_training
 from tuner.llamacpp.model import Model
 from tuner.records import Gpu, Job, Objective, Settings
-from tuner.units import plural
+from tuner.units import format_count, plural
 from tuner.workflows.request import DEFAULT_CTX, DEFAULT_GEN_TOKENS, DEFAULT_PROMPT_TOKENS
 from tuner.workflows.wishes import Wishes
 
@@ -27,8 +28,13 @@ def named(models: Sequence[Model]) -> dict[str, Model]:
     return named
 
 
-def job_for(name: str, model: Model, wishes: Wishes, draft: Model | None) -> Job:
+def jobs_for(name: str, model: Model, wishes: Wishes, draft: Model | None) -> list[Job]:
+    """One; or for a ladder, one for each rung."""
     request = wishes.request
+    if request.rungs:
+        return [
+            _rung(_job(name, model, wishes, draft, ctx), model, wishes) for ctx in request.rungs
+        ]
     usual = model.context_length if request.whole_ctx else min(DEFAULT_CTX, model.context_length)
     ctx = request.ctx or usual
     if ctx > model.context_length and not _STRETCHES_CONTEXT.intersection(wishes.flags):
@@ -36,6 +42,24 @@ def job_for(name: str, model: Model, wishes: Wishes, draft: Model | None) -> Job
             f"--ctx {ctx} is beyond the {model.context_length} tokens that {name} was trained for.",
             f"Use --ctx {model.context_length} or less.",
         )
+    return [_job(name, model, wishes, draft, ctx)]
+
+
+def _rung(job: Job, model: Model, wishes: Wishes) -> Job:
+    if job.gen_tokens > job.ctx // 2:
+        raise BadInput(
+            f"{job.gen_tokens} generated tokens leave little of a context of {job.ctx} to fill.",
+            "Lower --gen-tokens, or leave out that rung.",
+        )
+    beyond = job.ctx > model.context_length
+    stretch = beyond and "--override-kv" not in wishes.flags
+    rung = {"model": f"{job.model}@{format_count(job.ctx)}", "rung_of": job.model}
+    flags = flags_to_exceed_training(model, job.ctx) if stretch else []
+    return job.model_copy(update={**rung, "beyond_training": beyond, "flags": flags})
+
+
+def _job(name: str, model: Model, wishes: Wishes, draft: Model | None, ctx: int) -> Job:
+    request = wishes.request
     gen_tokens = request.gen_tokens or min(DEFAULT_GEN_TOKENS, ctx // 4)
     prompt_tokens = request.prompt_tokens or min(DEFAULT_PROMPT_TOKENS, ctx // 2)
     together = request.shared_ctx and request.objective == Objective.THROUGHPUT
@@ -82,6 +106,7 @@ def settings_for(wishes: Wishes, gpus: Sequence[Gpu]) -> Settings:
         objective=Objective(request.objective),
         max_ttft_s=request.max_ttft_s,
         max_kl=request.max_kl,
+        min_tps=request.min_tps,
         baseline=wishes.baseline_params or None,
         baseline_fault=f"has {unknown}, which this build lacks" if unknown else None,
     )

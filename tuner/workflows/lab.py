@@ -23,11 +23,14 @@ class RecordingLab:
         folder: RunFolder,
         seconds_left: float,
         listener: Listener,
+        later_s: float | None = None,
     ) -> None:
+        """`later_s` is what a ladder expects to take from now on."""
         self._problem = prepared.problem
         self._renderer = prepared.renderer
         self._round = prepared.round
         self._runner = runner
+        self._ladder_ends = None if later_s is None else time.monotonic() + later_s
         self._folder = folder
         self._deadline = time.monotonic() + seconds_left
         self.listener = listener
@@ -56,6 +59,8 @@ class RecordingLab:
             env=self._renderer.env(candidate.params),
         )
         expected_s = remaining_s(self._problem, self.trials, phase)
+        if self._ladder_ends is not None:
+            expected_s = max(0, self._ladder_ends - time.monotonic())
         self.listener.trial_started(boot, min(self.seconds_left(), expected_s or float("inf")))
         with self._folder.in_flight(boot):
             trial = self._runner.measure(boot, orders)

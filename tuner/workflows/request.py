@@ -17,6 +17,9 @@ class Request:
     gpus: str = "all"
     server: str | None = None
     ctx: int | None = None
+    rungs: list[int] = field(default_factory=list)
+    """For a ladder: its contexts."""
+    min_tps: float | None = None
     whole_ctx: bool = False
     """Without a `ctx`, take all of the model's rather than the default."""
     parallel: int | None = None

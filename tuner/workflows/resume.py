@@ -16,26 +16,35 @@ from tuner.services.systemctl import existing_service, stopped
 from tuner.store.folder import RunFolder, open_run
 from tuner.workflows.changes import describe_hardware
 from tuner.workflows.inspection import Site
+from tuner.workflows.ladder import Climbed, climb_all, unclimbed
 from tuner.workflows.preparation import prepare
+from tuner.workflows.report import leave_report
 from tuner.workflows.tune import Run, carry_out, exclusive_hardware
 
 
-def resume(path: Path, listener: Listener, *, allow_busy: bool, stop_unit: str | None) -> Run:
+def resume(
+    path: Path, listener: Listener, *, allow_busy: bool, stop_unit: str | None
+) -> Run | Climbed:
     service = existing_service(stop_unit) if stop_unit else None
     with open_run(path) as folder:
         if folder.was_torn:
             listener.warn("The last line of trials.jsonl was cut short. That trial is run again.")
-        pending = [job for job in folder.manifest.jobs if not folder.final(job)]
+        is_ladder = folder.manifest.is_ladder
+        untuned = [job for job in folder.manifest.jobs if not folder.final(job)]
+        pending = unclimbed(folder) if is_ladder else untuned
         if not pending:
             listener.say(f"{path} is already finished.")
             folder.write_results()
-            return Run.of(folder, {})
+            leave_report(path, listener)
+            return Climbed(path, folder.rungs()) if is_ladder else Run.of(folder, {})
         with stopped(service, listener):
             site = _same_site(folder.manifest, pending)
             with exclusive_hardware(site, listener, allow_busy=allow_busy):
                 settle_lost_trial(folder, listener)
                 # What was dropped from the spaces was told when the run began.
                 prepared = [prepare(site, job, folder.space(job), Listener()) for job in pending]
+                if is_ladder:
+                    return climb_all(site, prepared, folder, listener)
                 spent_s = sum(trial.duration_s for trial in folder.current_trials())
                 started = time.monotonic() - spent_s
                 return Run.of(folder, carry_out(site, prepared, folder, started, listener))

@@ -11,6 +11,7 @@ from tuner.workflows.request import RetuneRequest
 
 def retune(request: RetuneRequest, listener: Listener) -> Retuned:
     run = read_run(request.run)
+    check_retunable(run)
     if not (finals := run.finals()):
         raise BadInput(f"{run.path} has no FINAL to retune.", "Finish it with tune resume.")
     server = find_server(request.server or run.manifest.server.command[0])
@@ -30,6 +31,13 @@ def retune(request: RetuneRequest, listener: Listener) -> Retuned:
         finals=run.finals(),
         failures={model: (error.cause, error.remedy) for model, error in failures.items()},
     )
+
+
+def check_retunable(run: StoredRun) -> None:
+    if run.manifest.is_ladder:
+        raise BadInput(
+            f"{run.path} is a ladder, which is not retuned.", "Tune the context that you serve."
+        )
 
 
 def reasons_to_retune(run: StoredRun) -> list[str]:

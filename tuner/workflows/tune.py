@@ -2,12 +2,9 @@
 
 import contextlib
 import math
-import re
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from datetime import datetime
-from itertools import count
 from pathlib import Path
 
 from tuner.errors import TuneError
@@ -20,12 +17,14 @@ from tuner.search.explore import explore
 from tuner.search.warm import search_again
 from tuner.services.systemctl import existing_service, stopped
 from tuner.store.folder import RunFolder, check_unused, create_run, run_command
+from tuner.store.paths import default_path
 from tuner.workflows.advice import explain_failure
 from tuner.workflows.downloads import installs_server
 from tuner.workflows.final import final_record
 from tuner.workflows.inspection import Site, inspect
 from tuner.workflows.lab import RecordingLab
 from tuner.workflows.preparation import Prepared, choose_space, prepare
+from tuner.workflows.report import leave_report
 from tuner.workflows.request import Request
 from tuner.workloads.requests import Deadlines
 
@@ -47,6 +46,15 @@ class Run:
 
 
 def tune(request: Request, listener: Listener) -> Run:
+    with new_run(request, listener) as (site, prepared, folder, started):
+        return Run.of(folder, carry_out(site, prepared, folder, started, listener))
+
+
+@contextlib.contextmanager
+def new_run(
+    request: Request, listener: Listener
+) -> Iterator[tuple[Site, list[Prepared], RunFolder, float]]:
+    """The hardware to ourselves, each job prepared, a new folder, and when --time began."""
     if request.out:
         check_unused(request.out.expanduser())
     service = existing_service(request.stop_unit) if request.stop_unit else None
@@ -59,9 +67,10 @@ def tune(request: Request, listener: Listener) -> Run:
             jobs = site.manifest.jobs
             spaces = {job.model: choose_space(site, job, wishes) for job in jobs}
             prepared = [prepare(site, job, spaces[job.model], listener) for job in jobs]
-            path = request.out.expanduser() if request.out else default_path(jobs[0].model)
+            name = f"{jobs[0].rung_of}-ladder" if jobs[0].rung_of else jobs[0].model
+            path = request.out.expanduser() if request.out else default_path(name)
             with create_run(path, site.manifest, spaces, wishes.texts) as folder:
-                return Run.of(folder, carry_out(site, prepared, folder, started, listener))
+                yield site, prepared, folder, started
 
 
 def carry_out(
@@ -71,19 +80,20 @@ def carry_out(
     listener.run_started(folder.path, _command_to_go_on(folder))
     deadline = started + (site.manifest.request.time_s or math.inf)
     failures = {}
-    with _resumable(folder):
+    with resumable(folder):
         folder.write_results()
         for position, prepared in enumerate(jobs):
             problem, job = prepared.problem, prepared.problem.job
             listener.job_started(site.manifest, job)
             seconds_left = (deadline - time.monotonic()) / (len(jobs) - position)
-            runner = _runner(site, prepared, folder, listener)
+            runner = runner_for(site, prepared, folder, listener)
             lab = RecordingLab(prepared, runner, folder, seconds_left, listener)
             (search_again if problem.past else explore)(problem, lab)
             if outcome := conclude(problem, lab):
                 folder.finish(job, final_record(problem, site.build.server, outcome, lab.trials))
             else:
                 failures[job.model] = explain_failure(site, prepared, folder)
+        leave_report(folder.path, listener)
     return failures
 
 
@@ -95,7 +105,9 @@ def exclusive_hardware(site: Site, listener: Listener, *, allow_busy: bool) -> I
         yield
 
 
-def _runner(site: Site, prepared: Prepared, folder: RunFolder, listener: Listener) -> LocalRunner:
+def runner_for(
+    site: Site, prepared: Prepared, folder: RunFolder, listener: Listener
+) -> LocalRunner:
     return LocalRunner(
         job=prepared.renderer,
         model=prepared.model,
@@ -109,7 +121,7 @@ def _runner(site: Site, prepared: Prepared, folder: RunFolder, listener: Listene
 
 
 @contextlib.contextmanager
-def _resumable(folder: RunFolder) -> Iterator[None]:
+def resumable(folder: RunFolder) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -122,10 +134,3 @@ def _resumable(folder: RunFolder) -> Iterator[None]:
 
 def _command_to_go_on(folder: RunFolder) -> str:
     return run_command("retune" if folder.retuning.exists() else "resume", folder.path)
-
-
-def default_path(model: str) -> Path:
-    name = re.sub(r"[^\w.+-]+", "-", model)
-    stem = f"{name}-{datetime.now().astimezone():%Y%m%d-%H%M%S}"
-    paths = (Path("runs", f"{stem}-{number}" if number > 1 else stem) for number in count(1))
-    return next(path for path in paths if not path.exists())

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tuner.errors import BadInput
 from tuner.records import Prompt
-from tuner.text import read_text
+from tuner.text import json_values, read_text
 from tuner.units import MIB
 
 MAX_FILE_BYTES = 16 * MIB
@@ -59,19 +59,7 @@ def _starts_with_json(text: str) -> bool:
 
 def _entries(path: Path, text: str) -> list[tuple[str, object]]:
     """Values one after another, on one line each or indented over many, or all in one array."""
-    decoder, entries, position, line = json.JSONDecoder(), [], 0, 1
-    while position < len(text):
-        end = position + 1
-        if text[position] not in " \t\n,":
-            try:
-                entry, end = decoder.raw_decode(text, position)
-            except (ValueError, RecursionError) as error:
-                raise BadInput(
-                    f"{path}, line {getattr(error, 'lineno', line)}: not valid JSON.", _FORM
-                ) from error
-            entries.append((f"line {line}", entry))
-        line += text.count("\n", position, end)
-        position = end
+    entries = [(f"line {line}", entry) for line, entry in json_values(path, text, _FORM)]
     whole = entries[0][1] if len(entries) == 1 else None
     if isinstance(whole, list) and not _is_conversation(whole):
         return [(f"entry {number}", entry) for number, entry in enumerate(whole, start=1)]

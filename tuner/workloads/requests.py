@@ -99,6 +99,13 @@ class Requests:
         )
 
 
+def joint_decode_tps(streams: Sequence[tuple[Generation, float]]) -> float:
+    """Of streams that ran together, each given with the tokens that followed its first."""
+    start = min(stream.first_token_at or 0 for stream, _ in streams)
+    end = max(stream.last_token_at or 0 for stream, _ in streams)
+    return sum(tokens for _, tokens in streams) / (end - start)
+
+
 def clock_agrees(sample: Sample) -> bool:
     """Whether the server's timers match the time that we saw pass."""
     claimed_s = (sample.prompt_ms + sample.generated_ms) / 1000

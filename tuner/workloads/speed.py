@@ -5,8 +5,9 @@ from statistics import fmean
 
 from tuner.records import Job, Probe, Prompt, Sample, Settings, Stage, Status, Texts
 from tuner.workloads import quality
+from tuner.workloads.conversation import Conversation
 from tuner.workloads.endpoint import Ask, TrialAborted
-from tuner.workloads.requests import Requests, clock_agrees, sample_of
+from tuner.workloads.requests import Requests, clock_agrees, joint_decode_tps, sample_of
 from tuner.workloads.tokens import PromptMaker
 
 _WARM_UP_PROMPT_TOKENS = 64  # Over 32, so that the kernels for batches are loaded too.
@@ -68,9 +69,7 @@ class Workload:
         for ask in asks:
             self._requests.generate(ask.only_prefill(), Stage.TOGETHER)
         streams = self._requests.together(asks, Stage.TOGETHER)
-        start = min(stream.first_token_at or 0 for stream in streams)
-        end = max(stream.last_token_at or 0 for stream in streams)
-        return round(sum(sample_of(s).generated_tokens - 1 for s in streams) / (end - start), 2)
+        return round(joint_decode_tps([(s, sample_of(s).generated_tokens - 1) for s in streams]), 2)
 
     def probe(self, tokens: int) -> Probe:
         return quality.probe(self._requests, self._maker.make(self._check, tokens))
@@ -90,6 +89,9 @@ class Workload:
         if len(asks) > 1:
             self._requests.together([ask.again() for ask in asks], Stage.FILL)
         return sample_of(filled[-1])
+
+    def conversation(self) -> Conversation:
+        return Conversation(self._requests, self._maker, self._job, self._check)
 
     def _ask(self, prompt: Prompt, slot: int = 0) -> Ask:
         tokens = self._maker.make(prompt, self._job.prompt_tokens)

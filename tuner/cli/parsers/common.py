@@ -41,6 +41,11 @@ def add_booting_options(add: Add) -> None:
     add_json_option(add)
 
 
+def add_format_option(add: Add, purpose: str = "how to print the rows") -> None:
+    formats = ["table", "markdown", "csv"]
+    add("--format", type=str.lower, choices=formats, default="table", help=purpose)
+
+
 def add_json_option(add: Add) -> None:
     add("--json", action="store_true", help="print the result as one JSON object")
 

@@ -4,8 +4,10 @@ from pathlib import Path
 
 from tuner import __version__
 from tuner.cli.parsers.common import (
+    Add,
     Parser,
     add_booting_options,
+    add_format_option,
     checked,
     count,
     limits,
@@ -22,7 +24,10 @@ _USAGE = """tune --model X.gguf [options] [-- fixed llama-server flags]
        tune export RUN         FINAL as a unit, script or preset; the trials as a table
        tune retune RUN         after an upgrade, find what is best now
        tune deploy RUN         put FINAL into a systemd service, and keep it tuned
-       tune rollback RUN       undo the last deploy"""
+       tune rollback RUN       undo the last deploy
+       tune ladder             speed at each context size
+       tune bench --url URL    measure a server that is already running
+       tune report RUN...      one HTML page of runs and logs"""
 _EPILOG = """Flags after -- go to every launch; a knob named there is pinned, not searched.
 Exit status: 0 done, 1 nothing works or another failure, 2 bad input,
 3 a regression that retuning could not win back, 130 interrupted."""
@@ -60,21 +65,14 @@ def demo_parser() -> Parser:
 
 def resume_parser() -> Parser:
     parser = run_parser("resume", "RUN [options]", "Carry on with a run, repeating no trial.")
+    add_format_option(parser.add_argument, "how to print a ladder")
     add_booting_options(parser.add_argument)
     return parser
 
 
 def add_tuning_options(parser: Parser) -> None:
     # fmt: off
-    add = parser.add_argument_group("hardware").add_argument
-    add("--gpus", metavar="LIST",
-        help="numbers as in nvidia-smi, UUIDs, names such as Vulkan0, all (default) or none")
-    add("--server", metavar="PATH",
-        help="llama-server, its folder, or conda-forge[=BUILD] to install one (default: PATH)")
-    add("--headroom", dest="headroom_mib", metavar="MIB", type=checked(parse_mib),
-        help=f"leave this much free on each GPU (default: {Request.headroom_mib})")
-    add("--vram-limit", dest="vram_limit_mib", metavar="MIB[,MIB]", type=checked(limits),
-        help="use at most this much of each GPU")
+    add_hardware_options(parser.add_argument_group("hardware").add_argument)
 
     add = parser.add_argument_group("workload").add_argument
     add("--ctx", metavar="N", type=count(64),
@@ -113,4 +111,17 @@ def add_tuning_options(parser: Parser) -> None:
     add("--out", metavar="DIR", type=Path, help="the run folder (default: runs/<model>-<time>)")
     add("--dry-run", action="store_true", help="show the plan and boot nothing")
     add_booting_options(add)
+    # fmt: on
+
+
+def add_hardware_options(add: Add) -> None:
+    # fmt: off
+    add("--gpus", metavar="LIST",
+        help="numbers as in nvidia-smi, UUIDs, names such as Vulkan0, all (default) or none")
+    add("--server", metavar="PATH",
+        help="llama-server, its folder, or conda-forge[=BUILD] to install one (default: PATH)")
+    add("--headroom", dest="headroom_mib", metavar="MIB", type=checked(parse_mib),
+        help=f"leave this much free on each GPU (default: {Request.headroom_mib})")
+    add("--vram-limit", dest="vram_limit_mib", metavar="MIB[,MIB]", type=checked(limits),
+        help="use at most this much of each GPU")
     # fmt: on

@@ -92,6 +92,7 @@ def _add_job_options(add: Add) -> None:
 
 def _add_serving_options(add: Add) -> None:
     add("--model", metavar="NAME", help="which one, if the run has several")
+    add("--ctx", metavar="N", type=count(1), help="which rung, if the run is a ladder")
     add("--host", help="the address to listen on (default: loopback)")
     add("--port", type=count(1, 65535), help="the port (default for a unit: 8080)")
     add("--api-key-file", metavar="FILE", type=path, help="require a key from this file")

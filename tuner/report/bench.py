@@ -1,0 +1,94 @@
+"""A benchmark as tables."""
+
+from collections.abc import Iterable
+from textwrap import fill
+
+from tuner.records import Bench, BenchRow, Spread
+from tuner.report.tables import figures_text
+from tuner.units import plural
+
+_SIZES = ("in", "out", "streams")
+_SPEEDS = ("prefill", "decode", "peak")
+_TOTALS = ("prefill, total", "decode, total")
+_TIMES = ("first response ms", "est. prompt ms", "first token ms")
+_NOTABLY_CACHED = 0.2
+
+
+def name_of(prompt_tokens: int, gen_tokens: int, parallel: int) -> str:
+    return f"{prompt_tokens} in, {gen_tokens} out, {plural(parallel, 'stream')}"
+
+
+def progress_line(row: BenchRow) -> str:
+    return f"prefill {_spread(row.prefill_tps, 0)}, decode {_spread(row.decode_tps)} tok/s"
+
+
+def cells(row: BenchRow) -> dict[str, str]:
+    speeds = [_spread(row.prefill_tps, 0), _spread(row.decode_tps), _spread(row.peak_tps)]
+    totals = [_spread(row.prefill_total_tps, 0), _spread(row.decode_total_tps)]
+    times = [_spread(each, scale=1000) for each in (row.ttfr_s, row.est_prompt_s, row.ttft_s)]
+    sizes = map(str, (row.prompt_tokens, row.gen_tokens, row.parallel))
+    return dict(
+        zip((*_SIZES, *_SPEEDS, *_TOTALS, *_TIMES), (*sizes, *speeds, *totals, *times), strict=True)
+    )
+
+
+def flat_row(row: BenchRow) -> dict[str, object]:
+    """With each mean under its own name, and its deviation beside it."""
+    flat: dict[str, object] = {}
+    for name, value in row:
+        flat[name] = value.mean if isinstance(value, Spread) else value
+        if name.endswith(("_tps", "_s")):
+            flat[f"{name}_sd"] = value.deviation if value else None
+    return flat
+
+
+def bench_title(bench: Bench) -> str:
+    runs = f" over {plural(bench.rows[0].runs, 'run')}" if bench.rows else ""
+    return f"{bench.model} at {bench.url}: mean ± deviation{runs}, speeds in tok/s."
+
+
+def bench_notes(bench: Bench) -> list[str]:
+    notes = []
+    for row in bench.rows:
+        test = name_of(row.prompt_tokens, row.gen_tokens, row.parallel)
+        if row.early_stops:
+            stops = f"{plural(row.early_stops, 'answer')} stopped early"
+            notes.append(f"{test}: {stops}; the mean is {row.output_tokens:g} tokens.")
+        if row.cached_tokens > _NOTABLY_CACHED * row.input_tokens:
+            notes.append(
+                f"{test}: {row.cached_tokens:g} tokens came from a cache, and are not counted."
+            )
+        if abs(row.input_tokens / row.prompt_tokens - 1) > 0.1:
+            notes.append(
+                f"{test}: with its chat template, the prompt was {row.input_tokens:g} tokens."
+            )
+        if not row.decode_tps:
+            notes.append(f"{test}: each answer came in one piece, so decoding could not be timed.")
+    return notes
+
+
+def bench_text(bench: Bench) -> list[str]:
+    """Paragraphs. The columns are shared among tables, so that they fit in 80."""
+    if not bench.rows:
+        return []
+    together = [row for row in bench.rows if row.parallel > 1]
+    paragraphs = [
+        fill(bench_title(bench), 80),
+        f"Per stream, and the peak of all:\n{_table(bench.rows, _SPEEDS)}",
+    ]
+    paragraphs += [_table(together, _TOTALS)] if together else []
+    paragraphs.append(_table(bench.rows, _TIMES))
+    notes = "\n".join(fill(note, 80) for note in bench_notes(bench))
+    return [*paragraphs, notes] if notes else paragraphs
+
+
+def _table(rows: list[BenchRow], columns: Iterable[str]) -> str:
+    names = [*_SIZES, *columns]
+    return figures_text([{name: each[name] for name in names} for each in map(cells, rows)])
+
+
+def _spread(spread: Spread | None, digits: int = 1, scale: float = 1) -> str:
+    if spread is None:
+        return "-"
+    figures = (spread.mean, spread.deviation)
+    return " ± ".join(f"{scale * each:.{digits}f}" for each in figures if each is not None)

@@ -1,0 +1,84 @@
+"""A ladder as tables, and its two answers."""
+
+from collections.abc import Iterable
+from textwrap import fill
+
+from tuner.records import Ladder, Rung, Status
+from tuner.report.phrases import figure
+from tuner.report.tables import figures_text
+from tuner.units import format_count
+from tuner.workloads.conversation import FOLLOW_UPS
+
+_BEYOND = "* is beyond the context that the model was trained for."
+_SPEEDS = ("ctx", "in", "out", "TTFT s", "total s", "prefill", "decode", "warm TTFT", "warm decode")
+_PLACEMENT = ("ctx", "status", "where", "VRAM", "in RAM", "KV", "offload", "warm", "cache")
+
+
+def cells(row: Rung) -> dict[str, str]:
+    return {
+        "ctx": format_count(row.ctx) + "*" * row.beyond_training,
+        "in": figure(row.input_tokens, 0),
+        "out": figure(row.output_tokens, 0),
+        "TTFT s": figure(row.ttft_s, 2),
+        "total s": figure(row.duration_s, 2),
+        "prefill": figure(row.prefill_tps, 0),
+        "decode": figure(row.decode_tps),
+        "warm TTFT": figure(row.warm_ttft_s, 3),
+        "warm decode": figure(row.warm_tps),
+        "warm": f"{row.warm_followups}/{FOLLOW_UPS}",
+        "cache": {True: "reused", False: "MISSED", None: "-"}[row.cache_reused],
+        "where": row.placement or "-",
+        "VRAM": figure(row.vram_mib, 0),
+        "in RAM": figure(row.offloaded_mib, 0),
+        "KV": row.kv or "-",
+        "offload": row.offload or "-",
+        "status": row.status.value,
+    }
+
+
+def by_model(ladder: Ladder) -> dict[str, list[Rung]]:
+    models = dict.fromkeys(row.model for row in ladder.rows)
+    return {model: [row for row in ladder.rows if row.model == model] for model in models}
+
+
+def largest_contexts(rows: list[Rung], min_tps: float | None) -> dict[str, int | None]:
+    working = [row for row in rows if row.status is Status.OK]
+    fast = [row for row in working if min_tps and (row.decode_tps or 0) >= min_tps]
+    return {
+        "largest_ctx_on_gpu": max((r.ctx for r in working if r.placement == "GPU"), default=None),
+        "largest_ctx_at_min_tps": max((row.ctx for row in fast), default=None),
+    }
+
+
+def ladder_notes(ladder: Ladder) -> list[str]:
+    notes = [_BEYOND] * any(row.beyond_training for row in ladder.rows)
+    failed = (row for row in ladder.rows if row.status is not Status.OK)
+    return notes + [f"{r.model} at {format_count(r.ctx)}: {r.status}, {r.cause}" for r in failed]
+
+
+def ladder_answers(ladder: Ladder) -> list[str]:
+    answers = []
+    for model, rows in by_model(ladder).items():
+        named = {row.ctx: cells(row)["ctx"] for row in rows}
+        on_gpu, fast = (
+            named.get(ctx or 0, "none") for ctx in largest_contexts(rows, ladder.min_tps).values()
+        )
+        answers.append(f"{model}: the largest context that stays on the GPU is {on_gpu}.")
+        if ladder.min_tps:
+            answers[-1] += f" The largest that keeps {ladder.min_tps:g} tok/s is {fast}."
+    return answers
+
+
+def ladder_text(ladder: Ladder) -> list[str]:
+    """Paragraphs. Each model has two tables, so that they fit in 80 columns."""
+    paragraphs = []
+    for model, rows in by_model(ladder).items():
+        paragraphs.append(f"{model} (speeds in tok/s, memory in MiB)\n{_table(rows, _SPEEDS)}")
+        paragraphs.append(_table(rows, _PLACEMENT))
+    for lines in (ladder_notes(ladder), ladder_answers(ladder)):
+        paragraphs += ["\n".join(fill(line, 80) for line in lines)] if lines else []
+    return paragraphs
+
+
+def _table(rows: list[Rung], columns: Iterable[str]) -> str:
+    return figures_text([{name: each[name] for name in columns} for each in map(cells, rows)])

@@ -1,0 +1,180 @@
+"""What a page is about, in one form whether it came from a run folder or a bare log."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tuner import system
+from tuner.llamacpp.adapt import build_defaults
+from tuner.records import Bench, Final, Gain, Objective, Params, Status, Trial, Verdict
+from tuner.report.phrases import hardware_lines, job_line, server_line
+from tuner.report.summary import final_notes
+from tuner.search.labels import FINAL, FITTED
+from tuner.space.knobs import AUTO
+from tuner.store.logs import Logged, LoggedGpu
+from tuner.store.stored import StoredRun
+
+
+@dataclass(frozen=True)
+class Row:
+    """One trial, or FINAL."""
+
+    number: int | None
+    label: str
+    decode: float | None
+    prefill: float | None
+    score: float | None
+    """In the run's objective. Higher is better."""
+    vram: Sequence[LoggedGpu]
+    vram_total: float | None
+    ram_mib: float | None
+    boot_s: float | None
+    params: Mapping[str, object]
+    knobs: frozenset[tuple[str, str]]
+    """What was chosen, where that is not the default."""
+    status: str = Status.OK
+    cause: str | None = None
+    phase: str | None = None
+    round: int = 1
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """One model's trials on one build, and their outcome."""
+
+    model: str
+    source: str
+    rows: Sequence[Row]
+    final: Row | None
+    objective: Objective = Objective.DECODE
+    baseline: Row | None = None
+    verdict: Verdict | None = None
+    gain: Gain | None = None
+    command: str | None = None
+    notes: Sequence[str] = ()
+    setting: Sequence[str] = ()
+    other_rounds: Sequence[Row] = ()
+    history: Sequence[Final] = ()
+
+
+@dataclass
+class Subjects:
+    tunings: list[Tuning] = field(default_factory=list)
+    ladders: list[tuple[StoredRun, Mapping[str, str]]] = field(default_factory=list)
+    """Each with its rungs' commands."""
+    benches: list[Bench] = field(default_factory=list)
+
+
+def tunings_of_run(run: StoredRun, commands: Mapping[str, str]) -> list[Tuning]:
+    manifest, tunings, earlier = run.manifest, [], run.earlier_finals()
+    objective = manifest.request.objective
+    for job in manifest.jobs:
+        trials, final = run.trials_of(job), run.final(job)
+        shown = {trial.id for trial in trials}
+        others = (t for t in run.trials if t.model == job.model and t.id not in shown)
+        logged = Logged.model_validate(final.model_dump()) if final else None
+        tunings.append(
+            Tuning(
+                model=job.model,
+                source=run.path.resolve().name,
+                rows=[row_of(trial, run) for trial in trials],
+                final=_logged_row(logged, None) if logged else None,
+                objective=objective,
+                baseline=_logged_row(logged.baseline, None) if logged and logged.baseline else None,
+                verdict=final.verdict if final else None,
+                gain=final.gain if final else None,
+                command=commands.get(job.model),
+                notes=final_notes(manifest, trials, final) if final else [],
+                setting=[
+                    job_line(manifest, job),
+                    server_line(manifest),
+                    *hardware_lines(manifest.hardware),
+                ],
+                other_rounds=[row_of(trial, run) for trial in others],
+                history=[*(each for each in earlier if each.model == job.model), final]
+                if final
+                else [],
+            )
+        )
+    return tunings
+
+
+def tunings_of_log(source: str, entries: Sequence[Logged]) -> list[Tuning]:
+    tunings = []
+    for model in dict.fromkeys(entry.model for entry in entries):
+        own = [(number, e) for number, e in enumerate(entries, start=1) if e.model == model]
+        final = next((e for _, e in reversed(own) if _is_final(e) and e.avg_tps), None)
+        is_decode = not final or final.objective is Objective.DECODE
+        tunings.append(
+            Tuning(
+                model=model or source,
+                source=source,
+                rows=[_logged_row(entry, number) for number, entry in own],
+                final=_logged_row(final, None) if final else None,
+                baseline=_logged_row(final.baseline, None) if final and final.baseline else None,
+                verdict=final.verdict if final else None,
+                gain=final.gain if final and is_decode else None,
+                command=system.shell_line(final.command, final.env)
+                if final and final.command
+                else None,
+            )
+        )
+    return tunings
+
+
+def row_of(trial: Trial, run: StoredRun) -> Row:
+    objective, used = run.manifest.request.objective, [peak.used for peak in trial.vram]
+    decode = trial.decode_tps if trial.decode_speeds else None
+    partial_score = decode if objective is Objective.DECODE else None
+    return Row(
+        number=trial.id,
+        label=trial.label,
+        decode=decode,
+        prefill=trial.prefill_tps if trial.samples else None,
+        score=trial.score(objective) if trial.samples else partial_score,
+        vram=[LoggedGpu(gpu=peak.gpu, used=peak.used, total=peak.total) for peak in trial.vram],
+        vram_total=sum(filter(None, used)) if used and None not in used else None,
+        ram_mib=trial.ram_mib,
+        boot_s=trial.boot_s,
+        params=trial.params,
+        knobs=_departures(_chosen(trial), run.manifest.hardware.cores),
+        status=trial.status,
+        cause=trial.cause,
+        phase=trial.phase,
+        round=trial.round,
+    )
+
+
+def _chosen(trial: Trial) -> Params:
+    """A placement follows from the other knobs, unless it is llama.cpp's own."""
+    fitted = trial.label == FITTED
+    return trial.choices | ({"placement": "--fit"} if fitted else {})
+
+
+def _logged_row(entry: Logged, number: int | None) -> Row:
+    params = {name: value for name, value in (entry.params or {}).items() if value is not None}
+    return Row(
+        number=number,
+        label=entry.label or "",
+        decode=entry.avg_tps or None,
+        prefill=entry.prefill_tps or None,
+        score=entry.avg_tps or None,
+        vram=entry.vram or [],
+        vram_total=entry.vram_total,
+        ram_mib=entry.ram_mib,
+        boot_s=entry.boot,
+        params=params,
+        knobs=_departures(params, 0),
+        status=entry.status or (Status.OK if entry.avg_tps else "failed"),
+    )
+
+
+def _departures(params: Mapping[str, object], cores: int) -> frozenset[tuple[str, str]]:
+    usual = build_defaults({}, cores) | dict.fromkeys(("nCpuMoe", "nCpuFfn", "moeCacheMib"), 0)
+    stated = {k: v for k, v in params.items() if v is not False and v not in (AUTO, usual.get(k))}
+    if "loadMode" in stated:
+        stated.pop("noMmap", None)
+    return frozenset((name, str(value)) for name, value in stated.items())
+
+
+def _is_final(entry: Logged) -> bool:
+    return (entry.label or "").upper() == FINAL
