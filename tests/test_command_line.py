@@ -13,6 +13,7 @@ from tuner.cli.arguments import parse, request_from
 from tuner.cli.main import main
 from tuner.cli.output import printable
 from tuner.units import parse_duration_s
+from tuner.workflows.request import Request
 
 
 def test_help_imports_nothing_heavy():
@@ -35,7 +36,7 @@ def test_quantities_are_read_as_people_type_them():
         "--headroom",
         "0",
     ]
-    request = request_from(parse([*words, "--", "--ctx-checkpoints", "0"])[1])
+    request = request_from(parse([*words, "--", "--ctx-checkpoints", "0"])[1], Request)
 
     assert (request.ctx, request.vram_limit_mib, request.headroom_mib) == (32768, [11776, 8000], 0)
     assert request.fixed_flags == ["--ctx-checkpoints", "0"]

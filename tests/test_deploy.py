@@ -14,6 +14,8 @@ import pytest
 from support.command import TUNE, final_in, run_tune, running, wait_until
 from support.systemd import NAME, Systemd, needs_analyze, verify
 from tuner.cli.main import main
+from tuner.launches.unit import parse_unit
+from tuner.services.systemctl import State
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="it changes user")
 
@@ -81,6 +83,62 @@ def test_an_existing_unit_is_overlaid_and_keeps_what_is_its_own(tuned, systemd, 
     rollback(tuned, systemd)
     assert (systemd.running(), systemd.files()) == (by_hand, before)
     assert "nothing to roll back" in rollback(tuned, systemd, expect=2).stderr
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "/usr/bin/env LLAMA_API_KEY=sesame {}",
+        """/bin/sh -c 'exec {} --api-key "sesame" --log-file'""",
+    ],
+)
+def test_a_key_on_the_command_line_is_kept_and_never_shown(tuned, systemd, template):
+    """The second also has a flag that has since come to need a value."""
+    command = template.format(f"{tuned.server} -m {tuned.model} --port {systemd.port}")
+    (systemd.units / NAME).write_text(f"[Service]\nExecStart={command}\n")
+    done = deploy(tuned, systemd)
+
+    assert (systemd.ask().status_code, systemd.ask("wrong").status_code) == (200, 401)
+    assert "sesame" not in done.stdout + done.stderr
+    assert systemd.drop_in.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_strict_umask_does_not_lock_the_services_user_out(tuned, systemd):
+    serve_by_hand(tuned, systemd)
+    with running([*TUNE, "deploy", tuned.run, "--unit", NAME], systemd.env, umask=0o077) as process:
+        assert process.wait(30) == 0
+
+    assert [p.stat().st_mode & 0o777 for p in (systemd.drop_in.parent, systemd.drop_in)] == [
+        0o755,
+        0o644,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("shown", "wanted"),
+    [
+        (("activating", "auto-restart", "exit-code", 0, "always", 3), True),
+        (("failed", "failed", "exit-code", 0, "on-failure", 5), True),
+        (("failed", "failed", "exit-code", 0, "no", 0), True),
+        (("failed", "failed", "timeout", 0, "no", 0), False),
+        (("failed", "failed", "core-dump", 0, "on-failure", 0), False),
+        (("inactive", "dead", "success", 0, "always", 3), False),
+    ],
+)
+def test_a_crash_is_told_from_its_owners_stop(shown, wanted):
+    assert State("loaded", *shown).is_wanted == wanted
+
+
+def test_specifiers_describe_the_manager():
+    text = "[Service]\nUser=daemon\nExecStart=/llama-server %h %E/key %d/key %t %i"
+
+    assert parse_unit(text, "a@b.service").command.flags == [
+        "/root",
+        "/etc/key",
+        "/run/credentials/a@b.service/key",
+        "/run",
+        "b",
+    ]
 
 
 def test_the_port_that_a_unit_left_to_the_build_is_pinned(tuned, systemd):
@@ -182,6 +240,8 @@ def add_drop_in(systemd):
         (lambda r, s: r.model.unlink(), [], "does not exist"),
         (lambda r, s: s.serve([r.server, "--swa-full"]), [], "has --swa-full, and FINAL"),
         (lambda r, s: s.serve(["/bin/sh"], raw='-c "x"'), [], "through sh"),
+        (lambda r, s: s.serve([shutil.copy(r.server, r.folder / "llama.sh")]), [], "hides what"),
+        (lambda r, s: s.serve(["/usr/bin/sudo", "-u", "x", r.server]), [], "starts sudo"),
         (lambda r, s: add_drop_in(s), [], "would override"),
         (lambda r, s: s.fail({f"show {NAME}": 0}), [], "cannot be reached"),
         (lambda r, s: s.env.update(PATH="/nowhere"), [], "no systemctl"),

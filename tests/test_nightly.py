@@ -78,6 +78,24 @@ def test_a_service_that_its_owner_stopped_stays_stopped(tuned, systemd):
     assert (final_in(tuned.run)["round"], systemd.unit().show()["ActiveState"]) == (2, "inactive")
 
 
+def test_a_unit_that_requires_the_service_comes_back_with_it(tuned, systemd):
+    text = f"[Unit]\nRequires={NAME}\n[Service]\nExecStart=/bin/sleep 100\n"
+    (systemd.units / "ui.service").write_text(text)
+    systemd.control("start", "ui.service")
+    tuned.upgrade()
+    night(systemd)
+
+    assert systemd.unit("ui.service").state["starts"] == 2
+
+
+def test_rolling_all_the_way_back_removes_the_job(tuned, systemd):
+    for _ in range(2):
+        run_tune("rollback", tuned.run, env=systemd.env)
+
+    assert list(systemd.files()) == [systemd.units / NAME]
+    assert "-ngl" not in systemd.running()
+
+
 def test_a_busy_service_is_not_interrupted(tuned, systemd):
     pid = systemd.unit().state["pid"]
     (tuned.folder / "busy").touch()
@@ -156,16 +174,16 @@ def test_a_result_whose_deploy_was_killed_is_deployed_the_next_night(tuned, syst
 
 @needs_analyze
 def test_a_system_job_tunes_as_the_services_user(tmp_path):
-    job = NightlyJob(Installation(Service("llama@a.service"), tmp_path))
-    settings = {"User": ["daemon"], "SupplementaryGroups": ["video"], "Restart": ["always"]}
+    job = NightlyJob(Installation(Service("llama@daemon.service"), tmp_path))
+    settings = {"User": ["%i"], "SupplementaryGroups": ["video"], "Restart": ["always"]}
     files = job.files(tmp_path / "it's 100% $odd", Schedule("Sun 04:30", 60, 600), settings, 100)
     for path, file in files.items():
         path.write_text(file.text)
-    lines = files[tmp_path / "llama-a-retune.service"].text.splitlines()
+    lines = files[tmp_path / "llama-daemon-retune.service"].text.splitlines()
     steps = [words_of(line.partition("=")[2]) for line in lines if line.startswith("ExecStart=")]
 
     assert "llama" not in verify(*files)
-    assert {"User=daemon", "SupplementaryGroups=video"} <= set(lines)
+    assert {"User=daemon", "OOMPolicy=continue", "SupplementaryGroups=video"} <= set(lines)
     assert [(step[0], step[1], step[5]) for step in steps] == [
         (f"+{sys.executable}", "-I", "pause"),
         (f"-{sys.executable}", "-I", "retune"),

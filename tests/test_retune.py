@@ -75,6 +75,7 @@ def test_settings_that_still_hold_are_kept_on_fresh_boots(tuned, change, named):
     assert (final["params"], final["validated_ctx"]) == (first["params"], 2048)
     assert {trials[number - 1]["round"] for number in final["trials"]} == {2}
     assert final_in(tuned.run, "history/final-0001.json") == first
+    assert len((run := read_run(tuned.run)).scores_of(run.finals()[0])) == 2
     assert 2 * sum(trial["round"] == 2 for trial in trials) <= len(trials)
     assert tuned.retune()["verdict"] == "unchanged"
 
@@ -145,6 +146,25 @@ def test_a_server_that_does_not_run_at_all_is_a_failure(tuned):
     assert "libggml.so is missing" in tuned.retune(expect=1)["failures"][0]["cause"]
 
 
+def test_settings_are_not_fitted_around_a_passing_neighbour(tuned):
+    tuned.upgrade(held_mib=6000)
+
+    assert "5800 MiB more of GPU 0" in tuned.retune(expect=1)["error"]["cause"]
+    assert final_in(tuned.run)["round"] == 1
+
+
+def test_a_server_behind_a_wrapper_is_fingerprinted_too(tuned, tmp_path):
+    wrapper = tmp_path / "start.sh"
+    wrapper.write_text(f'#!/bin/sh\nexec {tuned.server} "$@"\n')
+    wrapper.chmod(0o755)
+    tuned.retune("--server", wrapper)
+    os.utime(tuned.server)
+
+    assert tuned.retune()["verdict"] == "unchanged"
+    tuned.upgrade()
+    assert tuned.retune()["verdict"] == "kept"
+
+
 def test_only_the_logs_of_recent_rounds_and_of_final_are_kept(tuned):
     with open_run(tuned.run) as folder:
         for _ in range(365):
@@ -164,6 +184,7 @@ def test_only_the_logs_of_recent_rounds_and_of_final_are_kept(tuned):
         ([90], [100, 101, 99], True),
         ([96, 96, 96], [100, 100, 100], False),
         ([85], [90, 100, 110], False),
+        ([63.2, 48.2, 47.5, 52], [54.8, 63.4], False),
         ([80], [100], False),
         ([50], [100], True),
     ],

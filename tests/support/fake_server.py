@@ -168,7 +168,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         fake = self.server.fake
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        key = fake.flags.get("--api-key")
+        key = fake.flags.get("--api-key", os.environ.get("LLAMA_API_KEY"))
         if key and self.headers["Authorization"] != f"Bearer {key}":
             self.answer(401, {"error": {"code": 401, "message": "Invalid API Key"}})
         elif self.path == "/tokenize":
@@ -205,7 +205,8 @@ def main(folder):
         print("Available devices:")
         for index, card in enumerate(rig["cards"][each] for each in visible_cards(rig)):
             size = card["total_mib"]
-            print(f"  CUDA{index}: {card['name']} ({size} MiB, {size - 200} MiB free)")
+            free = size - rig.get("held_mib", 200)
+            print(f"  CUDA{index}: {card['name']} ({size} MiB, {free} MiB free)")
     else:
         known = re.findall(r"-[\w-]+", rig["help"])
         if unknown := [w for w in words if re.match(r"--?[a-z]", w) and w not in known]:

@@ -84,7 +84,16 @@ class Unit:
             "SubState": sub,
             "Result": state.get("result") or ("exit-code" if active == "failed" else "success"),
             "MainPID": pid if active == "active" else 0,
+            "RequiredBy": " ".join(unit.name for unit in self.dependents),
         }
+
+    @property
+    def dependents(self):
+        others = (
+            Unit(self.home, self.path.parent.name, p.name)
+            for p in self.path.parent.glob("*.service")
+        )
+        return [unit for unit in others if self.name in unit.settings.get("Requires", [])]
 
     def start(self):
         if not self.files:
@@ -169,7 +178,7 @@ def main():
         print(unit.text or sys.exit(f"No files found for {unit.name}."))
     elif verb in ("enable", "disable"):
         unit.note(enabled=verb == "enable")
-    if verb in ("stop", "restart"):
-        unit.stop()
-    if verb in ("start", "restart"):
-        unit.start()
+    for each in {"stop": [*unit.dependents, unit], "restart": [unit]}.get(verb, []):
+        each.stop()
+    for name in names if verb in ("start", "restart") else []:
+        Unit(home, scope, name).start()

@@ -91,5 +91,5 @@ class Systemd:
             return httpx.Response(503)
 
     def shut_down(self):
-        for scope in ("user", "system"):
-            Unit(self.home, scope, NAME).stop()
+        for unit in (*self.unit().dependents, self.unit()):
+            unit.stop()

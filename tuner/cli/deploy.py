@@ -8,7 +8,8 @@ from tuner.cli.display import PlainDisplay
 from tuner.cli.output import print_json, print_paragraphs
 from tuner.errors import BadInput
 from tuner.exports.served import Serving
-from tuner.workflows.deploy import Change, DeployRequest, deploy
+from tuner.workflows.deploy import DeployRequest, deploy
+from tuner.workflows.deployment import Change
 
 
 def run(arguments: Namespace) -> int:

@@ -58,6 +58,8 @@ def note(text: str) -> None:
 def save(path: Path, content: bytes, mode: int = 0o666) -> None:
     try:
         with open(path, "wb", opener=partial(os.open, mode=mode)) as file:
+            if not mode & 0o077:  # A file that was there already has kept its own mode.
+                path.chmod(mode)
             file.write(content)
     except OSError as error:
         raise BadInput(

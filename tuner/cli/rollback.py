@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from tuner.cli.deploy import print_change
 from tuner.cli.display import PlainDisplay
-from tuner.workflows.deploy import rollback
+from tuner.workflows.rollback import rollback
 
 
 def run(arguments: Namespace) -> int:

@@ -1,5 +1,6 @@
 """The command that a systemd service runs."""
 
+import getpass
 import os
 import re
 import shutil
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner import system
+from tuner.accounts import is_root
 from tuner.errors import BadInput
 from tuner.launches.command import Command, command_of
 from tuner.process import capture
@@ -30,20 +32,20 @@ class Unit:
     """Of its [Service] section."""
     spellings: dict[str, str]
     """How each argument is written there, before variables and specifiers are filled in."""
+    inline_env: dict[str, str]
+    """The variables that its command line sets."""
 
 
 def read_unit(name_or_path: str) -> Command:
     return parse_unit(_unit_text(name_or_path), Path(name_or_path).name).command
 
 
-def parse_unit(text: str, name: str) -> Unit:
+def parse_unit(text: str, name: str, *, user: bool | None = None) -> Unit:
+    """`user` is whether it is a user's unit. If that is not known, one without User= may be."""
     settings = service_settings(text)
     home = Path(f"~{settings.get('User', [''])[-1]}")
     home = Path(os.path.expanduser(home))  # noqa: PTH111  This one allows an unknown user.
-    instance = name.removesuffix(".service").partition("@")[2]
-    credentials = f"/run/credentials/{name}"
-    specifiers = {"%": "%", "h": str(home), "n": name, "i": instance, "I": instance}
-    specifiers |= {"N": name.removesuffix(".service"), "d": credentials}
+    specifiers = _specifiers(name, user="User" not in settings if user is None else user)
 
     def resolved(text: str) -> str:
         return re.sub(r"%(.)", lambda match: specifiers.get(match[1], match[0]), text)
@@ -54,7 +56,7 @@ def parse_unit(text: str, name: str) -> Unit:
     written = _tokens(settings["ExecStart"][-1])
     program = resolved(_unquoted(written[0]))
     marks = program[: len(program) - len(program.lstrip("-@:+!"))]
-    variables = {"CREDENTIALS_DIRECTORY": credentials, "HOME": str(home), **env}
+    variables = {"CREDENTIALS_DIRECTORY": specifiers["d"], "HOME": str(home), **env}
     arguments, spellings = [], {}
     for token in written[2 if "@" in marks else 1 :]:
         word = resolved(_unquoted(token))
@@ -64,9 +66,24 @@ def parse_unit(text: str, name: str) -> Unit:
             spellings[words[0]] = token
     folder = resolved(settings.get("WorkingDirectory", ["/"])[-1]).lstrip("-")
     folder_path = home if folder == "~" else Path(folder)
-    return Unit(
-        command_of([program[len(marks) :], *arguments], env, folder_path), settings, spellings
-    )
+    command = command_of([program[len(marks) :], *arguments], env, folder_path)
+    inline = {name: value for name, value in command.env.items() if env.get(name) != value}
+    return Unit(command, settings, spellings, inline)
+
+
+def _specifiers(name: str, *, user: bool) -> dict[str, str]:
+    """They describe the manager. So %h in a system unit is root's home, whatever its User."""
+    stem = name.removesuffix(".service")
+    known = {"%": "%", "n": name, "N": stem, **dict.fromkeys("iI", stem.partition("@")[2])}
+    if user and not is_root():
+        home, runtime = Path.home(), os.environ.get("XDG_RUNTIME_DIR", "/run")
+        known |= {"u": getpass.getuser(), "h": str(home), "t": runtime}
+        known |= {"E": str(system.user_config_folder()), "C": str(home / ".cache")}
+        known |= {"S": str(home / ".local/state"), "L": str(home / ".local/state/log")}
+    else:
+        known |= {"u": "root", "h": str(Path.home()) if user else "/root", "t": "/run", "E": "/etc"}
+        known |= {"C": "/var/cache", "S": "/var/lib", "L": "/var/log"}
+    return known | {"d": f"{known['t']}/credentials/{name}"}
 
 
 def _environment(settings: dict[str, list[str]], resolved: Callable[[str], str]) -> dict[str, str]:

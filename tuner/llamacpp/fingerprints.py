@@ -9,19 +9,20 @@ from itertools import pairwise
 from pathlib import Path
 
 from tuner.llamacpp.environment import system_config_file, user_config_file
-from tuner.records import Job, Launch, Server
+from tuner.records import Manifest, Server
 from tuner.units import MIB
 
+_CODE = "the code that the server loads from elsewhere"
 _LIBRARIES = ("libllama*", "libggml*", "libmtmd*", "llama*.dll", "ggml*.dll")
 
 
 def fingerprint(command: Sequence[str]) -> str:
     """Of the binary and its libraries, which hold most of the code."""
-    return short_hash(_digest(path, *_status(path)) for path in _files_of(Path(command[0])))
+    return _content_of(_files_of(Path(command[0])))
 
 
 def stamp(command: Sequence[str]) -> str:
-    return short_hash(repr((str(path), _status(path))) for path in _files_of(Path(command[0])))
+    return _stamp_of(_files_of(Path(command[0])))
 
 
 def is_unchanged(server: Server) -> bool:
@@ -31,12 +32,20 @@ def is_unchanged(server: Server) -> bool:
     )
 
 
-def other_inputs(command: Sequence[str], launch: Launch, jobs: Sequence[Job]) -> dict[str, str]:
-    """Fingerprints of what a server reads besides its own folder and the model."""
-    own = _files_of(Path(command[0]))
+def other_inputs(manifest: Manifest) -> dict[str, str]:
+    """Fingerprints of what a server reads besides its own folder and the model.
+
+    That of its code elsewhere has a stamp after it, by which the manifest's own is reused.
+    """
+    launch, jobs, program = manifest.launch, manifest.jobs, Path(manifest.server.command[0])
     searched = launch.env.get("LD_LIBRARY_PATH", "").split(os.pathsep)
     code = _libraries_in(Path(folder) for folder in searched if folder)
-    code += [path for program in _wrapped_by(Path(command[0])) for path in _files_of(program)]
+    code += [path for wrapped in _wrapped_by(program) for path in _files_of(wrapped)]
+    found = {}
+    if code := sorted(set(code) - set(_files_of(program))):
+        content, _, stamped = manifest.surroundings.get(_CODE, "").partition(" ")
+        content = content if stamped == _stamp_of(code) else _content_of(code)
+        found[_CODE] = f"{content} {_stamp_of(code)}"
     # A cache is the one file that a server writes itself.
     named = [word for flag, word in pairwise(launch.flags) if "cache" not in flag]
     named += [job.draft_path for job in jobs if job.draft_path]
@@ -44,12 +53,19 @@ def other_inputs(command: Sequence[str], launch: Launch, jobs: Sequence[Job]) ->
     configs = {"the system's config.ini": system_config_file()}
     configs["the user's config.ini"] = user_config_file()
     files |= {name: path for name, path in configs.items() if _is_readable(path)}
-    found = {str(path): _digest(path, *_status(path))[:16] for path in code if path not in own}
     return found | {name: _sampled(path) for name, path in files.items()}
 
 
 def short_hash(parts: Iterable[str]) -> str:
     return hashlib.sha256("".join(parts).encode(errors="replace")).hexdigest()[:16]
+
+
+def _content_of(files: Sequence[Path]) -> str:
+    return short_hash(_digest(path, *_status(path)) for path in files)
+
+
+def _stamp_of(files: Sequence[Path]) -> str:
+    return short_hash(repr((str(path), _status(path))) for path in files)
 
 
 def _files_of(program: Path) -> list[Path]:

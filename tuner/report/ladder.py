@@ -60,12 +60,14 @@ def ladder_answers(ladder: Ladder) -> list[str]:
     answers = []
     for model, rows in by_model(ladder).items():
         named = {row.ctx: cells(row)["ctx"] for row in rows}
-        on_gpu, fast = (
-            named.get(ctx or 0, "none") for ctx in largest_contexts(rows, ladder.min_tps).values()
+        on_gpu, fast = largest_contexts(rows, ladder.min_tps).values()
+        questions = [("stays on the GPU", on_gpu)]
+        questions += [(f"keeps {ladder.min_tps:g} tok/s", fast)] if ladder.min_tps else []
+        sentences = (
+            f"The largest context that {does} is {named[ctx]}." if ctx else f"No context {does}."
+            for does, ctx in questions
         )
-        answers.append(f"{model}: the largest context that stays on the GPU is {on_gpu}.")
-        if ladder.min_tps:
-            answers[-1] += f" The largest that keeps {ladder.min_tps:g} tok/s is {fast}."
+        answers.append(f"{model}: {' '.join(sentences)}")
     return answers
 
 

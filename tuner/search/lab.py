@@ -19,7 +19,7 @@ class Past:
     choices: Params
     """The current settings, and the point that they came from, as this build has them."""
     scores: Sequence[float]
-    """Of the boots that confirmed them."""
+    """Of their boots in the last good round."""
     kl: float | None
     reference: Trial | None
     """The last good build's."""

@@ -17,6 +17,8 @@ Line = list[Point]
 _ATTENTION = ("flashAttn", "ctk", "ctv")
 _PLACEMENT = ("devices", "splitMode", "nCpuMoe", "nCpuFfn", "ngl", "moeCacheMib")
 _STEPS_PER_LINE = 3
+_CORES_THAT_ALL_COUNT = 4
+"""So few do not saturate memory, and giving one up only loses."""
 _CORES_BEYOND_THE_MEMORY = 24
 """The server's default is a thread on every core, and so many mostly wait for memory."""
 
@@ -31,10 +33,14 @@ def likely_lines(grid: Grid, here: Params, objective: Objective, *, on_cpu: bool
     lines += _attention_lines(grid)
     if objective is not Objective.PREFILL:
         lines += _lines(grid, here, "specType") + _lines(grid, here, "draftMax")
-    for name in (*_PLACEMENT, *["t"] * on_cpu, *["tb"] * (on_cpu and reads)):
+    for name in _PLACEMENT:
         lines += _lines(grid, here, name)
-    # A batch costs memory, which a model that overflows has a better use for.
-    lines += _lines(grid, here, "ub", down=on_cpu and (reads or bool(grid.setting.gpus)))
+    for name in ["t"] * on_cpu + ["tb"] * (on_cpu and reads):
+        lines += _lines(grid, here, name, down=grid.setting.cores > _CORES_THAT_ALL_COUNT)
+    # A larger batch pays by keeping a GPU busy. It costs memory, which a model that overflows has
+    # a better use for.
+    if grid.setting.gpus or reads:
+        lines += _lines(grid, here, "ub", down=on_cpu)
     if on_cpu and grid.setting.gpus:  # Weights that are not mapped reach the GPU faster.
         lines += _lines(grid, here, "loadMode")
     return lines + [

@@ -25,7 +25,9 @@ def climb(problem: Problem, lab: Lab) -> Trial | None:
         )
         if not (plan := next(plans, None)):
             break
-        measure_rung(lab, plan, label_of(plan, problem.grid))
+        measure_rung(
+            lab, plan, "defaults" if _is_plain(problem, plan) else label_of(plan, problem.grid)
+        )
     return lab.trials[-1] if lab.trials else None
 
 
@@ -37,9 +39,14 @@ def _plans(problem: Problem, lab: Lab) -> Iterator[Plan]:
     """The defaults if they fit, or else what keeps the most on the GPUs without harm to output."""
     grid = problem.grid
     stock = problem.planner.place(grid.stock)
-    if not (stock.excess_mib or (grid.setting.gpus and stock.estimate.offloaded)):
+    if _is_plain(problem, stock) and not stock.excess_mib:
         yield stock
     moves = trades(problem, grid.around(grid.stock), lab.trials)
     openings = Openings(problem, Standings(problem, lab.trials), None)
     yield from openings.plans(move for move in moves if not is_lossy(move))
     yield stock
+
+
+def _is_plain(problem: Problem, plan: Plan) -> bool:
+    overflows = problem.grid.setting.gpus and plan.estimate.offloaded
+    return plan.choices == problem.grid.stock and not overflows

@@ -45,8 +45,9 @@ def wait_until_idle(service: Service, command: Command, quiet_s: float, patience
     """Whether it did no work for `quiet_s` on end, before patience ran out."""
     access, started = access_of(command), time.monotonic()
     quiet_since, interval_s = started, max(_POLL_S, quiet_s / _LOOKS_PER_QUIET_SPELL)
-    slots = _slots(access, service.state().pid)
-    while (state := service.state()).pid and not state.is_crashing:
+    slots = _slots(access, pid := service.state().pid)
+    # A server that dies while it loads is busy all the time, but under one id after another.
+    while (state := service.state()).pid == pid and pid and not state.is_crashing:
         cpu_s = _cpu_s(state.pid)
         time.sleep(interval_s)
         earlier, slots = slots, _slots(access, state.pid)

@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,7 +51,7 @@ class Installation:
         return self.drop_in.with_suffix(".previous")
 
     def in_effect(self) -> Unit:
-        return parse_unit("\n".join(text for _, text in self.service.files()), self.service.name)
+        return self._parsed(text for _, text in self.service.files())
 
     def as_its_owner_wrote_it(self) -> Unit:
         files = self.service.files()
@@ -59,8 +59,7 @@ class Installation:
             wins = path.endswith(".conf") and Path(path).name > _DROP_IN
             if wins and "ExecStart" in service_settings(text):
                 raise BadInput(f"{path} would override tune's drop-in.", "Give it an earlier name.")
-        theirs = (text for path, text in files if Path(path).name != _DROP_IN)
-        return parse_unit("\n".join(theirs), self.service.name)
+        return self._parsed(text for path, text in files if Path(path).name != _DROP_IN)
 
     def check_writable(self) -> None:
         for path in (self.unit, self.drop_in):
@@ -93,8 +92,7 @@ class Installation:
     def write(self, files: Files) -> None:
         for path, file in files.items():
             if file:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                replace_file(path, file.text, file.mode)
+                write_file(path, file)
             else:
                 path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # It goes only if it is empty.
@@ -104,6 +102,9 @@ class Installation:
     def restart(self, deadline_s: float) -> None:
         self.service.do("restart")
         require_answer(self.service, self.in_effect().command, deadline_s)
+
+    def _parsed(self, texts: Iterable[str]) -> Unit:
+        return parse_unit("\n".join(texts), self.service.name, user=self.service.user)
 
     def _restore(self, before: Files, new: Sequence[Service], deadline_s: float | None) -> str:
         """No step's failure may keep the service from being started."""
@@ -131,6 +132,15 @@ def read_file(path: Path) -> File | None:
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         return File(path.read_text(encoding="utf-8"), path.stat().st_mode & 0o777)
     return None
+
+
+def write_file(path: Path, file: File) -> None:
+    """Whatever the umask, since the service's user must read what is not private."""
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True)
+        path.parent.chmod(0o755)
+    replace_file(path, file.text, file.mode)
+    path.chmod(file.mode)
 
 
 def is_ours(path: Path) -> bool:

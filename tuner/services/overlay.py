@@ -1,17 +1,21 @@
 """FINAL's command in an existing unit, which keeps its address, logging, alias and keys."""
 
+import contextlib
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tuner import system
 from tuner.errors import BadInput
 from tuner.exports.served import Served
 from tuner.exports.systemd import Verbatim, drop_in, quoted
+from tuner.launches.command import Command
 from tuner.launches.unit import Unit
 from tuner.llamacpp import reserved
 from tuner.llamacpp.access import access_settings
 from tuner.llamacpp.baseline import read_baseline
-from tuner.llamacpp.environment import affects_server
+from tuner.llamacpp.environment import SECRET_NAME, affects_server
 from tuner.llamacpp.fixed import is_tuned
 from tuner.llamacpp.help import Options
 from tuner.llamacpp.upgrade import grouped, sift
@@ -33,13 +37,14 @@ def overlay(
 ) -> Overlay:
     """`port` is stated if the unit leaves it to the build, whose default an upgrade can change."""
     command = unit.command
+    _check_is_a_plain_server(name, unit, measured)
     accepted, refused = sift(command.flags, options)
     if lost := _GUARDS.intersection(refused):
         raise BadInput(
             f"This build does not take {name}'s {lost.pop()}, without which it would be exposed.",
             "Change that flag in the unit.",
         )
-    _check_nothing_is_lost(name, unit, measured, space, options)
+    _check_nothing_is_lost(name, replace(command, flags=accepted), measured, space, options)
     own = [(flag, values) for flag, values in _split(accepted, options) if _is_own(flag, options)]
     words = [word for flag, values in own for word in (flag, *(_written(v, unit) for v in values))]
     if "--port" not in access_settings(command):
@@ -47,14 +52,17 @@ def overlay(
     own_variables = {option.variable for flag, option in options.items() if flag in _ITS_OWN}
     tuned = {knob.env for knob in space.values()}
     stray = [v for v in command.env if affects_server(v) or v in tuned]
-    unset = dict.fromkeys(v for v in (*measured.unset, *stray) if v not in measured.env)
+    not_unset = {*measured.env, *own_variables, "LLAMA_API_KEY"}
+    unset = [v for v in dict.fromkeys([*measured.unset, *stray]) if v not in not_unset]
+    inline = {v: _literal(text) for v, text in unit.inline_env.items() if v not in unset}
     aliased = any(flag in reserved.ALIAS for flag, _ in own) or "LLAMA_ARG_ALIAS" in command.env
     groups = (g for g in grouped(measured.measured) if not (aliased and g[0] in reserved.ALIAS))
     launch = replace(
         measured,
         measured=[word for group in groups for word in group],
         serving=words,
-        unset=[v for v in unset if v not in {*own_variables, "LLAMA_API_KEY"}],
+        env=inline | dict(measured.env),
+        unset=unset,
     )
     text = drop_in(launch)
     gone = [group[0] for group in grouped(refused) if not is_tuned(group[0], options)]
@@ -66,19 +74,36 @@ def overlay(
 
 
 def without_keys(text: str, unit: Unit) -> str:
-    for flag, *values in grouped(unit.command.flags):
-        for key in values[:1] if flag.replace("_", "-") in reserved.SECRETS else ():
-            written = unit.spellings.get(key, "$")
-            for form in [written] * ("$" not in written) + [quoted(key.replace("$", "$$")), key]:
-                text = text.replace(f" {form}", " <key>")
+    groups = grouped(unit.command.flags)
+    keys = [g[1] for g in groups if g[0].replace("_", "-") in reserved.SECRETS and g[1:]]
+    keys += [value for name, value in unit.command.env.items() if SECRET_NAME.search(name)]
+    for key in filter(None, keys):
+        written = unit.spellings.get(key, "$")
+        forms = [written] * ("$" not in written) + [quoted(key.replace("$", "$$")).strip('"'), key]
+        text = re.sub(rf"(?<![\w/.-])({'|'.join(map(re.escape, forms))})(?![\w/.-])", "<key>", text)
     return text
 
 
+def _check_is_a_plain_server(name: str, unit: Unit, measured: Served) -> None:
+    """What a script or sudo adds, such as a key or a user, would be dropped unseen."""
+    program = unit.command.program or ""
+    is_script = False
+    with contextlib.suppress(OSError), Path(program).open("rb") as file:
+        is_script = file.read(2) == b"#!"
+    is_server = Path(program).name.startswith("llama") and not is_script
+    through_sudo = re.search(r"\bsudo\s", unit.settings["ExecStart"][-1])
+    if through_sudo or not (is_server or program == measured.measured[0]):
+        raise BadInput(
+            f"{name} starts {'sudo' if through_sudo else program}, which hides what it serves.",
+            "Put the server's own command in ExecStart, and its user in User.",
+        )
+
+
 def _check_nothing_is_lost(
-    name: str, unit: Unit, measured: Served, space: Space, options: Options
+    name: str, command: Command, measured: Served, space: Space, options: Options
 ) -> None:
     """To keep such a flag would serve what was never measured. To drop it would be no upkeep."""
-    theirs = sift(read_baseline(unit.command, options).flags, options)[0]
+    theirs = sift(read_baseline(command, options).flags, options)[0]
     covered = {*measured.measured, *(knob.flag for knob in space.values())}
     lost = [
         system.shell_line([flag, *values])
@@ -110,6 +135,10 @@ def _written(value: str, unit: Unit) -> str:
         return Verbatim(unit.spellings[value])
     if variable := next((name for name, text in unit.command.env.items() if text == value), None):
         return Verbatim(f"${{{variable}}}")
+    return _literal(value)
+
+
+def _literal(value: str) -> str:
     if "$" in value or "`" in value:
         raise BadInput(
             "The unit has a shell work out its address or key, which a drop-in cannot repeat.",

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tuner.errors import BadInput, TuneError
@@ -13,7 +13,8 @@ from tuner.process import capture
 from tuner.progress import Listener
 
 _TIMEOUT_S = 600  # A unit's own timeouts should end a start or a stop long before this.
-_PROPERTIES = "LoadState,ActiveState,SubState,Result,MainPID"
+_PROPERTIES = "LoadState,ActiveState,SubState,Result,MainPID,Restart,NRestarts"
+_DEPENDENTS = "RequiredBy,BoundBy,ConsistsOf"
 # The read returns when we close the pipe or die. The pause lets a trial's server go first.
 _GUARD = 'read _; sleep 1; exec "$@"'
 
@@ -25,6 +26,8 @@ class State:
     sub: str
     result: str
     pid: int
+    restart_policy: str
+    restarts: int
 
     @property
     def exists(self) -> bool:
@@ -32,8 +35,13 @@ class State:
 
     @property
     def is_crashing(self) -> bool:
-        """A server that had to be killed when its owner stopped it is failed too, by timeout."""
-        gave_up = self.active == "failed" and self.result != "timeout"
+        """Its owner's stop can leave it failed too: by timeout, or by a crash on the way out.
+
+        Had that crash come unasked, a policy of restarting would have tried again.
+        """
+        never_retried = self.restart_policy in ("always", "on-failure") and not self.restarts
+        stopped = self.result == "timeout" or (never_retried and self.result != "start-limit-hit")
+        gave_up = self.active == "failed" and not stopped
         return gave_up or self.sub.startswith("auto-restart")
 
     @property
@@ -55,15 +63,29 @@ class Service:
     def journal(self) -> str:
         return " ".join(["journalctl", *self.scope, "-u", self.name])
 
+    def resolved(self, setting: str) -> str:
+        """A setting of a template, as it is for this instance."""
+        return re.sub(
+            "%[iI]", lambda _: self.name.removesuffix(".service").partition("@")[2], setting
+        )
+
     def sibling(self, suffix: str) -> "Service":
         """With an @ in it, the name would be taken for an instance of a template."""
         return replace(self, name=self.name.removesuffix(".service").replace("@", "-") + suffix)
 
     def state(self) -> State:
-        text = self._ask("show", f"--property={_PROPERTIES}", self.name)
-        shown = dict(line.partition("=")[::2] for line in text.splitlines())
-        load, active, sub, result, pid = (shown.get(name, "") for name in _PROPERTIES.split(","))
-        return State(load, active, sub, result, int(pid or 0))
+        load, active, sub, result, pid, policy, restarts = self._show(_PROPERTIES)
+        return State(load, active, sub, result, int(pid or 0), policy, int(restarts or 0))
+
+    def running_dependents(self) -> list[str]:
+        """Stopping it stops these too, and starting it does not bring them back."""
+        names = " ".join(self._show(_DEPENDENTS)).split()
+        services = (replace(self, name=name) for name in names if name.endswith(".service"))
+        return [service.name for service in services if service.state().active == "active"]
+
+    def start_dependents(self, names: Sequence[str]) -> None:
+        if names:
+            self._ask("start", "--no-block", *names)
 
     def files(self) -> list[tuple[str, str]]:
         """The path and text of the unit and of each drop-in, in the order that they apply."""
@@ -78,6 +100,11 @@ class Service:
 
     def reload_files(self) -> None:
         self._ask("daemon-reload")
+
+    def _show(self, properties: str) -> list[str]:
+        text = self._ask("show", f"--property={properties}", self.name)
+        shown = dict(line.partition("=")[::2] for line in text.splitlines())
+        return [shown.get(name, "") for name in properties.split(",")]
 
     def _ask(self, *words: str) -> str:
         argv = ["systemctl", *self.scope, *words]
@@ -121,7 +148,9 @@ def stopped(service: Service | None, listener: Listener) -> Iterator[None]:
     if not (service and service.state().is_wanted):
         yield
         return
-    argv = ["/bin/sh", "-c", _GUARD, "sh", "systemctl", *service.scope, "start", service.name]
+    dependents = service.running_dependents()
+    start = ["systemctl", *service.scope, "start", service.name, *dependents]
+    argv = ["/bin/sh", "-c", _GUARD, "sh", *start]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(
         argv, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
@@ -133,6 +162,7 @@ def stopped(service: Service | None, listener: Listener) -> Iterator[None]:
         finally:
             try:
                 service.do("start")
+                service.start_dependents(dependents)
                 guard.kill()
                 listener.say(f"Started {service.name} again.")
             except TuneError as error:

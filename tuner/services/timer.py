@@ -53,7 +53,7 @@ class NightlyJob:
 
     @property
     def paused(self) -> Path:
-        """There for as long as the job owes the service a start. It outlasts a reboot."""
+        """There for as long as the job owes the service a start. It lists the dependents."""
         return self.installation.drop_in.with_name("tune-paused")
 
     @property
@@ -81,11 +81,16 @@ class NightlyJob:
         longest_s = PATIENCE * schedule.idle_s + 2 * (schedule.time_s + load_s) + _OVERRUN_S
         steps = [
             ("Type", "oneshot"),
-            *((key, value) for key in _INHERITED for value in settings.get(key, [])),
+            *(
+                (key, service.resolved(value))
+                for key in _INHERITED
+                for value in settings.get(key, [])
+            ),
             ("ExecStart", as_root + step("pause", "--idle", f"{schedule.idle_s:g}s")),
             ("ExecStart", "-" + step("retune", "--time", f"{math.ceil(schedule.time_s)}s")),
             ("ExecStart", as_root + step("finish")),
             ("ExecStopPost", as_root + self._last_resort()),
+            ("OOMPolicy", "continue"),  # A trial that the kernel kills is only a failed trial.
             ("TimeoutStartSec", str(math.ceil(longest_s))),
         ]
         job = unit_file(
@@ -113,7 +118,7 @@ class NightlyJob:
         control = shlex.join(["systemctl", *service.scope])
         script = (
             f'rm -f "$3"; test -e "$2" || exit 0; {control} daemon-reload; '
-            f'{control} reset-failed "$1"; {control} start --no-block "$1" && rm "$2"'
+            f'{control} reset-failed "$1"; {control} start --no-block "$1" $(cat "$2") && rm "$2"'
         )
         return command_line(
             ["/bin/sh", "-c", script, "sh", service.name, *map(str, (self.paused, self.due))]

@@ -6,7 +6,18 @@ from functools import cached_property
 from pathlib import Path
 
 from tuner.errors import BadInput, did_you_mean
-from tuner.records import FORMAT_VERSION, Final, Job, Ladder, Manifest, Prompt, Texts, Trial
+from tuner.records import (
+    FORMAT_VERSION,
+    Final,
+    Job,
+    Ladder,
+    Manifest,
+    Phase,
+    Prompt,
+    Status,
+    Texts,
+    Trial,
+)
 from tuner.space.files import load_space
 from tuner.space.knobs import Space
 from tuner.store.files import read_record, read_trials
@@ -57,6 +68,18 @@ class StoredRun:
 
     def boots_of(self, final: Final) -> list[Trial]:
         return [trial for trial in self.trials if trial.id in final.trials]
+
+    def scores_of(self, final: Final) -> list[float]:
+        """Of every boot of its settings in its round, but the one that was chosen for its speed."""
+        boots = (
+            t
+            for t in self.trials
+            if (t.round, t.model, t.params) == (final.round, final.model, final.params)
+        )
+        timed = (
+            t for t in boots if t.status is Status.OK and t.samples and t.phase is not Phase.SEARCH
+        )
+        return [trial.score(final.objective) for trial in timed]
 
     def final(self, job: Job) -> Final | None:
         """None if it is missing or damaged. The trials can rebuild it."""

@@ -25,13 +25,16 @@ def changes_in(run: StoredRun) -> list[str]:
     present = [gpu for gpu in manifest.hardware.gpus if gpu.card in cards]
     if describe_hardware(present).fingerprint != manifest.hardware.fingerprint:
         changed.append("the hardware or its driver")
-    then, now = manifest.surroundings, with_surroundings(manifest).surroundings
+    then, now = (
+        {name: text.partition(" ")[0] for name, text in each.surroundings.items()}
+        for each in (manifest, with_surroundings(manifest))
+    )
     return changed + [name for name in then | now if then.get(name) != now.get(name)]
 
 
 def with_surroundings(manifest: Manifest) -> Manifest:
     drivers = driver_versions(manifest.hardware.gpus, manifest.launch.env)
-    found = other_inputs(manifest.server.command, manifest.launch, manifest.jobs)
+    found = other_inputs(manifest)
     found |= {name: short_hash([version]) for name, version in drivers.items()}
     return manifest.model_copy(update={"surroundings": found})
 

@@ -54,8 +54,7 @@ def _account(service: Service, settings: Settings) -> Account:
             f"{service.name} has DynamicUser, so no user can own its run from night to night.",
             "Give the unit a User.",
         )
-    instance = service.name.removesuffix(".service").partition("@")[2]
-    return account_of(settings.get("User", ["root"])[-1].replace("%i", instance))
+    return account_of(service.resolved(settings.get("User", ["root"])[-1]))
 
 
 def _check_tune_is_trusted(run: StoredRun, listener: Listener) -> None:

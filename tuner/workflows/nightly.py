@@ -10,11 +10,12 @@ from tuner.progress import Listener, Notices
 from tuner.records import Deployment, Night, RetuneVerdict
 from tuner.report.upkeep import retune_summary
 from tuner.services.health import require_answer, wait_until_idle
+from tuner.services.install import File, write_file
 from tuner.services.timer import PATIENCE, NightlyJob
-from tuner.store.files import read_record, replace_file, write_record
+from tuner.store.files import read_record, write_record
 from tuner.store.stored import StoredRun
 from tuner.units import format_duration
-from tuner.workflows.deploy import check_deployable, load_s, overlay_files, record_deployment
+from tuner.workflows.deployment import check_deployable, load_s, overlay_files, record_deployment
 from tuner.workflows.request import RetuneRequest
 from tuner.workflows.retune import reasons_to_retune, retune
 
@@ -37,12 +38,11 @@ def pause(run: StoredRun, job: NightlyJob, idle_s: float) -> str | None:
     if not wait_until_idle(service, command, idle_s, PATIENCE * idle_s):
         waited = format_duration(PATIENCE * idle_s)
         return f"skipped: {service.name} was in use for {waited}. The next run tries again."
-    state = service.state()  # Its owner may have stopped it while we waited.
-    job.due.parent.mkdir(exist_ok=True)
-    replace_file(job.due, f"{secrets.token_hex(8)} {_FORCE * state.is_crashing}")
-    job.due.chmod(0o644)
+    restarts, state = state.restarts, service.state()  # Its owner may have stopped it meanwhile.
+    is_crashing = state.is_crashing or state.restarts > restarts
+    write_file(job.due, File(f"{secrets.token_hex(8)} {_FORCE * is_crashing}"))
     if state.is_wanted:
-        replace_file(job.paused, "")
+        write_file(job.paused, File("\n".join(service.running_dependents())))
         service.do("stop")
     return None
 
@@ -86,6 +86,7 @@ def finish(run: StoredRun, job: NightlyJob) -> Summary | None:
         )
         with contextlib.suppress(TuneError):  # If it was not even started, the last resort tries.
             if job.installation.service.state().is_wanted:
+                job.installation.service.start_dependents(job.paused.read_text().split())
                 job.paused.unlink()
     return Summary(verdict, "\n".join([*lines, *notices.lines, ending]))
 

@@ -18,8 +18,7 @@ from tuner.workflows.changes import describe_hardware
 from tuner.workflows.inspection import Site
 from tuner.workflows.ladder import Climbed, climb_all, unclimbed
 from tuner.workflows.preparation import prepare
-from tuner.workflows.report import leave_report
-from tuner.workflows.tune import Run, carry_out, exclusive_hardware
+from tuner.workflows.tune import Run, carry_out, exclusive_hardware, reported
 
 
 def resume(
@@ -35,8 +34,8 @@ def resume(
         if not pending:
             listener.say(f"{path} is already finished.")
             folder.write_results()
-            leave_report(path, listener)
-            return Climbed(path, folder.rungs()) if is_ladder else Run.of(folder, {})
+            run = reported(folder, {}, listener)
+            return Climbed(path, folder.rungs()) if is_ladder else run
         with stopped(service, listener):
             site = _same_site(folder.manifest, pending)
             with exclusive_hardware(site, listener, allow_busy=allow_busy):
@@ -47,7 +46,9 @@ def resume(
                     return climb_all(site, prepared, folder, listener)
                 spent_s = sum(trial.duration_s for trial in folder.current_trials())
                 started = time.monotonic() - spent_s
-                return Run.of(folder, carry_out(site, prepared, folder, started, listener))
+                return reported(
+                    folder, carry_out(site, prepared, folder, started, listener), listener
+                )
 
 
 def _same_site(manifest: Manifest, jobs: list[Job]) -> Site:

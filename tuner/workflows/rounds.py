@@ -25,9 +25,12 @@ from tuner.store.folder import RunFolder, open_run
 from tuner.workflows.changes import describe_hardware, with_surroundings
 from tuner.workflows.inspection import Site
 from tuner.workflows.preparation import Prepared, prepare
+from tuner.workflows.report import leave_report
 from tuner.workflows.request import RetuneRequest
 from tuner.workflows.resume import settle_lost_trial, still_present
 from tuner.workflows.tune import carry_out, exclusive_hardware
+
+_NOTABLE_MIB = 1024
 
 
 def next_round(
@@ -47,6 +50,8 @@ def next_round(
         except TuneError as error:
             return dict.fromkeys(before, RetuneVerdict.FAILED), dict.fromkeys(before, error)
         with exclusive_hardware(site, listener, allow_busy=request.allow_busy):
+            if not request.allow_busy:
+                _check_as_free(folder.manifest.hardware.gpus, site.manifest.hardware.gpus)
             failures = carry_out(_capped(site, request.time_s), prepared, folder, started, listener)
         verdicts = dict.fromkeys(before, RetuneVerdict.FAILED) | {
             final.model: _verdict(before[final.model], final, folder, site.build)
@@ -55,14 +60,25 @@ def next_round(
         }
         if not failures:
             folder.end_retune(site.manifest)
+        leave_report(folder.path, listener)
         return verdicts, failures
 
 
+def _check_as_free(then: list[Gpu], now: list[Gpu]) -> None:
+    """Settings fitted around one night's training job would stay long after it had gone."""
+    for old, new in zip(then, now, strict=True):
+        held_before, held = (gpu.device.total_mib - gpu.device.free_mib for gpu in (old, new))
+        if not new.unified and held - held_before > _NOTABLE_MIB:
+            raise TuneError(
+                f"Other programs now hold {held - held_before} MiB more of GPU {new.number}.",
+                "Stop them, or tune for what they leave with tune retune --allow-busy.",
+            )
+
+
 def _verdict(before: Final, now: Final, folder: RunFolder, build: Build) -> RetuneVerdict:
-    old, new = ([b.score(now.objective) for b in folder.boots_of(each)] for each in (before, now))
-    if old and is_clearly_slower(new, old):
+    if is_clearly_slower(folder.scores_of(now), folder.scores_of(before)):
         return RetuneVerdict.REGRESSED
-    old_flags = before.command[before.command.index("-m") :]
+    old_flags = before.command[before.command.index("-m") :] + folder.manifest.launch.serving_flags
     if now.verdict is Verdict.BASELINE_FAILED or sift(old_flags, build.options)[1]:
         return RetuneVerdict.REPAIRED
     return RetuneVerdict.IMPROVED if now.verdict is Verdict.IMPROVED else RetuneVerdict.KEPT
@@ -132,7 +148,7 @@ def _prepare(
     past = Past(
         params=for_this_build(final.params),
         choices=for_this_build(boots[0].choices),
-        scores=[boot.score(final.objective) for boot in boots],
+        scores=folder.scores_of(final),
         kl=final.kl,
         reference=_kept_reference(folder, job, final)
         if same_model and not request.new_reference

@@ -40,14 +40,15 @@ class Run:
     failures: Mapping[str, TuneError]
     """By model, for those that have no FINAL."""
 
-    @classmethod
-    def of(cls, folder: RunFolder, failures: Mapping[str, TuneError]) -> "Run":
-        return cls(folder.path, folder.manifest, folder.current_trials(), folder.finals(), failures)
+
+def reported(folder: RunFolder, failures: Mapping[str, TuneError], listener: Listener) -> Run:
+    leave_report(folder.path, listener)
+    return Run(folder.path, folder.manifest, folder.current_trials(), folder.finals(), failures)
 
 
 def tune(request: Request, listener: Listener) -> Run:
     with new_run(request, listener) as (site, prepared, folder, started):
-        return Run.of(folder, carry_out(site, prepared, folder, started, listener))
+        return reported(folder, carry_out(site, prepared, folder, started, listener), listener)
 
 
 @contextlib.contextmanager
@@ -93,7 +94,6 @@ def carry_out(
                 folder.finish(job, final_record(problem, site.build.server, outcome, lab.trials))
             else:
                 failures[job.model] = explain_failure(site, prepared, folder)
-        leave_report(folder.path, listener)
     return failures
 
 
