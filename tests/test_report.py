@@ -98,7 +98,7 @@ def test_a_bare_log_beside_a_run(browser, tuned, tmp_path, width, scheme):
         def column(number):
             return table.locator(f"tbody td:nth-child({number})").all_inner_texts()
 
-        assert column(4) == ["tie", "-3.2%", "-85.7%", "tie", "tie"]
+        assert column(4) == ["tie", "tie", "-85.6%", "tie", "tie"]
         table.get_by_role("button", name="Decode").click()
         assert column(2) == ["FINAL", "no mmap", "small", "large", "rows"]
         table.get_by_role("button", name="Decode").click()
@@ -155,7 +155,7 @@ def test_a_log_is_read_however_it_was_saved(tmp_path, saved):
         ("[]", "holds no trials"),
         ("[1]", "entry 1 is not an object"),
         ('[{"label": "x"}]', "entry 1, avg_tps: field required"),
-        ('[{"avg_tps": NaN}]', "entry 1, avg_tps"),
+        ('[{"avg_tps": "fast"}]', "entry 1, avg_tps"),
     ],
 )
 def test_a_bad_log_is_refused_with_the_place(tmp_path, text, message):
@@ -166,8 +166,9 @@ def test_a_bad_log_is_refused_with_the_place(tmp_path, text, message):
 
 
 def test_a_report_never_replaces_its_source(tmp_path):
-    report_of(tmp_path, [{"avg_tps": None}])
+    log = [{"avg_tps": None}, {"avg_tps": "N/A"}]
+    report_of(tmp_path, log)
     run_tune("report", "log.json", "--output", "log.json", cwd=tmp_path, expect=2)
 
     assert "No configuration works" in (tmp_path / "report.html").read_text()
-    assert json.loads((tmp_path / "log.json").read_text()) == [{"avg_tps": None}]
+    assert json.loads((tmp_path / "log.json").read_text()) == log

@@ -149,7 +149,7 @@ def test_a_server_that_does_not_run_at_all_is_a_failure(tuned):
 def test_settings_are_not_fitted_around_a_passing_neighbour(tuned):
     tuned.upgrade(held_mib=6000)
 
-    assert "5800 MiB more of GPU 0" in tuned.retune(expect=1)["error"]["cause"]
+    assert "5800 MiB more of GPU 0" in tuned.retune(expect=1)["failures"][0]["cause"]
     assert final_in(tuned.run)["round"] == 1
 
 

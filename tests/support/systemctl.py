@@ -148,7 +148,10 @@ class Unit:
         ]
         with (self.home / f"{self.name}.journal").open("a") as journal:
             streams = {"stdin": subprocess.DEVNULL, "stdout": journal, "stderr": journal}
-            return subprocess.Popen(argv, env=env, cwd="/", start_new_session=True, **streams)
+            user = None if line.startswith("+") else settings.get("User", [None])[-1]
+            return subprocess.Popen(
+                argv, env=env, cwd="/", user=user, start_new_session=True, **streams
+            )
 
 
 def fail_if_told_to(home, call):

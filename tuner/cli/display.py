@@ -62,7 +62,7 @@ class PlainDisplay(Listener):
 
     def _time_left(self, template: str) -> str:
         left = self._ends_at - time.monotonic()
-        return template.format(format_duration(left)) if math.isfinite(left) else ""
+        return template.format(format_duration(left)) if 0 < left < math.inf else ""
 
     def _is_new(self, event: object) -> bool:
         new = event not in self._told
@@ -123,7 +123,8 @@ class LiveDisplay(PlainDisplay):
 
     def _line(self, text: str, style: str = "") -> None:
         with contextlib.suppress(OSError):
-            self._console.print(Text(printable(text), style), soft_wrap=True)
+            # Plain lines hold paths, which a line break would spoil for copying.
+            self._console.print(Text(printable(text), style), soft_wrap=not style)
 
 
 @contextlib.contextmanager

@@ -72,7 +72,7 @@ def chart(
         return None
     if isinstance(x_axis, str):
         x_axis = _linear(x_axis, min(p.x for p in points), max(p.x for p in points))
-    y_axis = _linear(y_title, 0, max(point.y + point.error for point in points))
+    y_axis = _linear(y_title, 0, max([*(p.y + p.error for p in points), *(band or ())]))
     return Chart(title, x_axis, y_axis, series, band)
 
 

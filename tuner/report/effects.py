@@ -47,14 +47,19 @@ class KnobEffects:
         return max(1 if e.change is None else abs(e.change) for e in self.effects)
 
 
+def by_configuration(rows: Sequence[Row]) -> list[list[Row]]:
+    boots = defaultdict(list)
+    for row in rows:
+        boots[str(sorted(row.params.items())) if row.params else row.label].append(row)
+    return list(boots.values())
+
+
 def tie_width(rows: Sequence[Row]) -> float:
     """How far apart two boots of one configuration can be, as a share of their speed."""
-    repeats = defaultdict(list)
-    for row in rows:
-        if row.score and row.status == Status.OK:
-            repeats[str(sorted(row.params.items()))].append(row.score)
-    freedom = sum(len(scores) - 1 for scores in repeats.values())
-    squares = sum((len(scores) - 1) * scatter(scores) ** 2 for scores in repeats.values())
+    working = [row for row in rows if row.score and row.status == Status.OK]
+    repeats = [[row.score or 0 for row in boots] for boots in by_configuration(working)]
+    freedom = sum(len(scores) - 1 for scores in repeats)
+    squares = sum((len(scores) - 1) * scatter(scores) ** 2 for scores in repeats)
     return max(_LEAST_TIE, 1 - math.exp(-2 * math.sqrt(2 * squares / max(1, freedom))))
 
 

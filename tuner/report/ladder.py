@@ -17,6 +17,7 @@ _PLACEMENT = ("ctx", "status", "where", "VRAM", "in RAM", "KV", "offload", "warm
 def cells(row: Rung) -> dict[str, str]:
     return {
         "ctx": format_count(row.ctx) + "*" * row.beyond_training,
+        "status": row.status.value,
         "in": figure(row.input_tokens, 0),
         "out": figure(row.output_tokens, 0),
         "TTFT s": figure(row.ttft_s, 2),
@@ -32,7 +33,6 @@ def cells(row: Rung) -> dict[str, str]:
         "in RAM": figure(row.offloaded_mib, 0),
         "KV": row.kv or "-",
         "offload": row.offload or "-",
-        "status": row.status.value,
     }
 
 

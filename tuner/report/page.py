@@ -1,7 +1,8 @@
 """report.html: one file that needs no network, and no script to be read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import geometric_mean
 
 import jinja2
 
@@ -9,7 +10,7 @@ from tuner import __version__
 from tuner.records import Objective, Status
 from tuner.report import bench, charts, ladder, phrases, plots
 from tuner.report.charts import Chart
-from tuner.report.effects import KnobEffects, knob_effects, tie_width
+from tuner.report.effects import KnobEffects, by_configuration, knob_effects, tie_width
 from tuner.report.subjects import Row, Subjects, Tuning, row_of
 
 
@@ -25,11 +26,14 @@ class View:
 
     @cached_property
     def fastest(self) -> Row | None:
-        """Among those that never failed."""
-        rows = self.tuning.rows
-        failed = [row.params for row in rows if row.status not in (Status.OK, Status.PRUNED)]
-        working = (r for r in rows if r.score and r.status == Status.OK and r.params not in failed)
-        return max(working, key=lambda row: row.score or 0, default=None)
+        """The best configuration that never failed, with the mean score of its boots."""
+        sound = [
+            replace(next(row for row in boots if row.score), score=geometric_mean(scores))
+            for boots in by_configuration(self.tuning.rows)
+            if (scores := [row.score for row in boots if row.score and row.status == Status.OK])
+            and all(row.status in (Status.OK, Status.PRUNED) for row in boots)
+        ]
+        return max(sound, key=lambda row: row.score or 0, default=None)
 
     @property
     def answer(self) -> Row | None:
@@ -47,7 +51,7 @@ class View:
             else None
         )
         history = plots.history_chart(self.tuning.history, self.tie)
-        band = (best * (1 - self.tie), best) if best else None
+        band = (best * (1 - self.tie), best * (1 + self.tie)) if best else None
         return plots.trial_charts(self.tuning, band) + ([history] if history else [])
 
     def behind(self, row: Row) -> float | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from tuner.records import Bench, BenchRow, Final, Ladder, Rung, Spread, Status
+from tuner.records import Bench, BenchRow, Final, Ladder, Rung, Spread, Status, Verdict
 from tuner.report.bench import name_of
 from tuner.report.charts import Chart, Point, Series, chart, doubling_axis, sequence_axis
 from tuner.report.ladder import by_model
@@ -28,7 +28,11 @@ def trial_charts(tuning: Tuning, band: tuple[float, float] | None) -> list[Chart
             Series(
                 "pruned or failed", points(r for r in tuning.rows if r.status != Status.OK), "lost"
             ),
-            Series("baseline", points([tuning.baseline]), "baseline"),
+            Series(
+                "baseline",
+                points([tuning.baseline] * (tuning.verdict is Verdict.IMPROVED)),
+                "baseline",
+            ),
             Series("FINAL", points([tuning.final]), "final"),
         ]
 

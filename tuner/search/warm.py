@@ -67,10 +67,9 @@ def _challengers(
 ) -> Iterator[tuple[Plan, bool]]:
     grid, objective = problem.grid, problem.settings.objective
     problem.planner.learn(lab.trials)
-    if (roomier := problem.planner.place(past.choices)).estimate.offloaded < (
-        current.estimate.offloaded
-    ):
-        yield roomier, True
+    placed_anew = problem.planner.place(past.choices)
+    if placed_anew.estimate.offloaded < current.estimate.offloaded:
+        yield placed_anew, True
     openings = Openings(problem, Standings(problem, lab.trials), current)
     lines = likely_lines(grid, openings.here, objective, on_cpu=bool(current.estimate.offloaded))
     shares = _shares_of_the_best(problem, past.trials)

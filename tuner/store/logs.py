@@ -16,7 +16,8 @@ _FORM = 'A log is a JSON array of objects, each with "model", "label" and "avg_t
 
 
 def _none_if_blank(value: object) -> object:
-    return None if isinstance(value, str) and not value.strip() else value
+    """The ways in which scripts write a figure that they did not get."""
+    return None if str(value).strip().lower() in ("", "-", "nan", "n/a", "na") else value
 
 
 Figure = Annotated[Annotated[float, Field(ge=0, lt=1e12)] | None, BeforeValidator(_none_if_blank)]

@@ -1,6 +1,7 @@
 """One more round of a run, on whatever the server, the models and the hardware have become."""
 
 import time
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,11 +16,11 @@ from tuner.llamacpp.environment import config_file_overrides
 from tuner.llamacpp.model import read_model
 from tuner.llamacpp.upgrade import grouped, sift
 from tuner.progress import Listener
-from tuner.records import Final, Gpu, Job, Launch, Manifest, Params, RetuneVerdict, Trial, Verdict
+from tuner.records import Final, Gpu, Job, Launch, Manifest, RetuneVerdict, Trial, Verdict
 from tuner.search.lab import Past
 from tuner.search.reference import sound_reference
 from tuner.services.systemctl import existing_service, stopped
-from tuner.space.knobs import AUTO
+from tuner.space.knobs import AUTO, PACKED
 from tuner.stats import is_clearly_slower
 from tuner.store.folder import RunFolder, open_run
 from tuner.workflows.changes import describe_hardware, with_surroundings
@@ -32,11 +33,11 @@ from tuner.workflows.tune import carry_out, exclusive_hardware
 
 _NOTABLE_MIB = 1024
 
+Outcomes = tuple[dict[str, RetuneVerdict], dict[str, TuneError]]
+"""By model: the verdicts, and the failures."""
 
-def next_round(
-    request: RetuneRequest, server: list[str], listener: Listener
-) -> tuple[dict[str, RetuneVerdict], dict[str, TuneError]]:
-    """By model: the verdicts, and the failures."""
+
+def next_round(request: RetuneRequest, server: list[str], listener: Listener) -> Outcomes:
     started = time.monotonic()
     service = existing_service(request.stop_unit) if request.stop_unit else None
     with open_run(request.run) as folder, stopped(service, listener):
@@ -48,10 +49,10 @@ def next_round(
             jobs = [job for job in site.manifest.jobs if job.model in before]
             prepared = [_prepare(site, job, folder, request, listener) for job in jobs]
         except TuneError as error:
-            return dict.fromkeys(before, RetuneVerdict.FAILED), dict.fromkeys(before, error)
+            return _all_failed(before, error)
         with exclusive_hardware(site, listener, allow_busy=request.allow_busy):
-            if not request.allow_busy:
-                _check_as_free(folder.manifest.hardware.gpus, site.manifest.hardware.gpus)
+            if not request.allow_busy and (crowding := _crowding(folder.manifest, site.manifest)):
+                return _all_failed(before, crowding)
             failures = carry_out(_capped(site, request.time_s), prepared, folder, started, listener)
         verdicts = dict.fromkeys(before, RetuneVerdict.FAILED) | {
             final.model: _verdict(before[final.model], final, folder, site.build)
@@ -64,15 +65,20 @@ def next_round(
         return verdicts, failures
 
 
-def _check_as_free(then: list[Gpu], now: list[Gpu]) -> None:
+def _all_failed(models: Collection[str], error: TuneError) -> Outcomes:
+    return dict.fromkeys(models, RetuneVerdict.FAILED), dict.fromkeys(models, error)
+
+
+def _crowding(then: Manifest, now: Manifest) -> TuneError | None:
     """Settings fitted around one night's training job would stay long after it had gone."""
-    for old, new in zip(then, now, strict=True):
+    for old, new in zip(then.hardware.gpus, now.hardware.gpus, strict=True):
         held_before, held = (gpu.device.total_mib - gpu.device.free_mib for gpu in (old, new))
         if not new.unified and held - held_before > _NOTABLE_MIB:
-            raise TuneError(
+            return TuneError(
                 f"Other programs now hold {held - held_before} MiB more of GPU {new.number}.",
                 "Stop them, or tune for what they leave with tune retune --allow-busy.",
             )
+    return None
 
 
 def _verdict(before: Final, now: Final, folder: RunFolder, build: Build) -> RetuneVerdict:
@@ -137,22 +143,21 @@ def _prepare(
     assert final
     prepared = prepare(site, job, space, listener)
     grid, boots = prepared.problem.grid, folder.boots_of(final)
-    pins = {name: value for name, value in grid.pins.items() if value not in (None, AUTO)}
-
-    def for_this_build(params: Params) -> Params:
-        return grid.settle(adapt_params(params, space, site.build.options) | pins) or grid.stock
-
     if not boots:
         raise TuneError(f"{folder.path} has lost FINAL's trials.", "Restore trials.jsonl.")
+    pins = {name: value for name, value in grid.pins.items() if value not in (None, AUTO, PACKED)}
+    params, choices = (
+        grid.settle(adapt_params(each, space, site.build.options) | pins)
+        for each in (final.params, boots[0].choices)
+    )
     same_model = any(job.fingerprint == then.fingerprint for then in folder.manifest.jobs)
+    comparable = same_model and not request.new_reference
     past = Past(
-        params=for_this_build(final.params),
-        choices=for_this_build(boots[0].choices),
+        params=params or prepared.problem.planner.place(grid.stock).params,
+        choices=choices or grid.stock,
         scores=folder.scores_of(final),
         kl=final.kl,
-        reference=_kept_reference(folder, job, final)
-        if same_model and not request.new_reference
-        else None,
+        reference=_kept_reference(folder, job, final) if comparable else None,
         trials=[trial for trial in folder.trials if trial.model == job.model],
     )
     return replace(prepared, problem=replace(prepared.problem, past=past))

@@ -19,15 +19,15 @@ from tuner.units import parse_duration_s, parse_mib
 from tuner.workflows.request import Request
 
 _USAGE = """tune --model X.gguf [options] [-- fixed llama-server flags]
-       tune demo [options]     try it on a small real model, with nothing installed
-       tune resume RUN         carry on with a run that was stopped
-       tune export RUN         FINAL as a unit, script or preset; the trials as a table
-       tune retune RUN         after an upgrade, find what is best now
-       tune deploy RUN         put FINAL into a systemd service, and keep it tuned
-       tune rollback RUN       undo the last deploy
-       tune ladder             speed at each context size
-       tune bench --url URL    measure a server that is already running
-       tune report RUN...      one HTML page of runs and logs"""
+       tune demo [options]   try it on a small model, with nothing installed
+       tune resume RUN       carry on with a run that was stopped
+       tune export RUN       FINAL as a unit, script or preset, or the trials
+       tune retune RUN       after an upgrade, find what is best now
+       tune deploy RUN       put FINAL into a systemd service; keep it tuned
+       tune rollback RUN     undo the last deploy
+       tune ladder           speed at each context size
+       tune bench --url URL  measure a server that is already running
+       tune report RUN...    one HTML page of runs and logs"""
 _EPILOG = """Flags after -- go to every launch; a knob named there is pinned, not searched.
 Exit status: 0 done, 1 nothing works or another failure, 2 bad input,
 3 a regression that retuning could not win back, 130 interrupted."""
