@@ -13,6 +13,8 @@ from tuner.errors import BadInput
 from tuner.launches.command import Command, parse_command
 from tuner.launches.unit import is_unit, read_unit
 from tuner.llamacpp.baseline import read_baseline
+from tuner.workflows.request import Request
+from tuner.workflows.wishes import baseline_command
 
 UNIT = r"""
 [Unit]
@@ -161,3 +163,12 @@ def test_a_poor_baseline_is_beaten_with_an_interval(tmp_path):
         final["avg_tps"] / final["baseline"]["avg_tps"], rel=0.01
     )
     assert final["gain"]["low"] > 2
+
+
+def test_a_bare_word_is_refused_and_a_script_is_warned_of(tmp_path, notices):
+    (script := tmp_path / "serve.sh").touch()
+    baseline_command(Request(baseline=str(script)), notices)
+
+    assert "cannot be read" in notices.lines[0]
+    with pytest.raises(BadInput, match=r"ends in \.service"):
+        baseline_command(Request(baseline="my-llm"), notices)

@@ -118,6 +118,7 @@ def test_prompts_have_the_length_asked_for_and_no_two_begin_alike(bench, fake):
     ("habits", "note"),
     [
         ({"stops_after": 5, "strict": True}, "2 answers stopped early; the mean is 5 tokens"),
+        ({"decode_tps": 2000}, "too brief to time well"),
         ({"cached_share": 0.5}, "came from a cache"),
         ({"tokens_per_chunk": 16}, "decoding could not be timed"),
     ],

@@ -117,3 +117,7 @@ def test_a_printed_command_gives_a_shell_exactly_its_words(words, value):
 
 def test_a_name_cannot_drive_the_terminal():
     assert printable("a\x1b[2Jb\né") == "a\\x1b[2Jb\né"
+
+
+def test_milliseconds_are_not_minutes():
+    assert [parse_duration_s(text) for text in ("500ms", "1m30s", "2 mins")] == [0.5, 90, 120]

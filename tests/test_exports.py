@@ -219,6 +219,7 @@ def test_no_cell_becomes_a_formula(text):
         (["--format", "ini"], "invalid choice"),
         (["--format", "shell", "--user"], "for --format systemd"),
         (["--format", "shell", "--model", "other"], "one of model"),
+        (["--format", "shell", "--ctx", "32k"], "--ctx one of 2k"),
         (["--format", "shell", "--output", "/no/such/folder"], "Cannot write"),
         (["--format", "preset"], "no --models-preset"),
     ],

@@ -79,6 +79,13 @@ def test_a_run_ends_with_a_page_whose_answer_comes_first(browser, tuned):
         assert "of 12288 MiB" in page.inner_text("body")
 
 
+def test_a_regression_is_the_headline(tuned):
+    tuned.upgrade(speed_up=150)
+    now = tuned.retune(expect=3)["finals"][0]["avg_tps"]
+
+    assert f"Regressed: {now:.1f} tok/s" in (tuned.run / "report.html").read_text()
+
+
 def test_history_and_the_reason_for_each_failure_are_shown(browser, tuned):
     tuned.upgrade(help=HELP, faults={"crashes_at_load": "ngram-mod"})
     tuned.retune()

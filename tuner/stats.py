@@ -47,6 +47,8 @@ def scatter(speeds: Sequence[float]) -> float:
 
 def is_clearly_slower(now: Sequence[float], before: Sequence[float]) -> bool:
     """By more than the boots' scatter explains, and more than a machine differs between days."""
+    if not (now and before):
+        return False
     freedom = len(now) + len(before) - 2
     squares = sum((len(side) - 1) * scatter(side) ** 2 for side in (now, before))
     margin = 2 * _ASSUMED_SCATTER

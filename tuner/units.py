@@ -5,8 +5,8 @@ import re
 MIB = 1024 * 1024
 GIB = 1024 * MIB
 
-_SECONDS = {"h": 3600, "m": 60, "s": 1}
-_DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)\s*(h(?:ours?|rs?)?|m(?:in\w*)?|s(?:ec\w*)?)\s*")
+_SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|h(?:ours?|rs?)?|m(?:in\w*)?|s(?:ec\w*)?)\s*")
 
 
 def parse_count(text: str) -> int:
@@ -33,7 +33,7 @@ def parse_duration_s(text: str) -> float:
     """Seconds in `90s`, `20m` or `1h30m`. A bare number could be either, so it is refused."""
     lowered = text.strip().lower()
     parts = _DURATION_PART.findall(lowered)
-    seconds = sum(float(amount) * _SECONDS[unit[0]] for amount, unit in parts)
+    seconds = sum(float(amount) * _SECONDS.get(unit, _SECONDS[unit[0]]) for amount, unit in parts)
     if _DURATION_PART.sub("", lowered) or seconds <= 0:
         raise ValueError(f"{text!r} is not a duration with a unit, such as 90s, 20m or 1h30m")
     return seconds

@@ -69,7 +69,7 @@ def _unknown(word: str, parser: Parser) -> BadInput:
     if word.startswith("-"):
         options = re.findall(r"--[a-z][\w-]+", parser.format_help())
         takes_flags = parser.prog.rpartition(" ")[2] in _TAKE_SERVER_FLAGS
-        hint = "llama-server's own flags go after --." if takes_flags else "See its --help."
+        hint = "See its --help." + " llama-server's own flags go after --." * takes_flags
         hint = did_you_mean(word, options) + hint
         return BadInput(f"{parser.prog} has no option {word}.", hint)
     if word.lower().endswith(".gguf"):

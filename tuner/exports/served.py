@@ -75,4 +75,4 @@ def commented(text: str, mark: str = "#") -> str:
 
 
 def provenance(final: Final) -> str:
-    return f"Tuned for {final.model!r}: {final.avg_tps:.1f} tok/s when it was measured."
+    return f"Tuned for {final.model!r}: it decoded at {final.avg_tps:.1f} tok/s."

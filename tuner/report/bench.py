@@ -12,6 +12,7 @@ _SPEEDS = ("prefill", "decode", "peak")
 _TOTALS = ("prefill, total", "decode, total")
 _TIMES = ("first response ms", "est. prompt ms", "first token ms")
 _NOTABLY_CACHED = 0.2
+_SHORTEST_DECODE_S = 0.1
 
 
 def name_of(prompt_tokens: int, gen_tokens: int, parallel: int) -> str:
@@ -62,6 +63,8 @@ def bench_notes(bench: Bench) -> list[str]:
             notes.append(
                 f"{test}: with its chat template, the prompt was {row.input_tokens:g} tokens."
             )
+        if row.decode_tps and row.output_tokens / row.decode_tps.mean < _SHORTEST_DECODE_S:
+            notes.append(f"{test}: decoding was too brief to time well. Raise --gen-tokens.")
         if not row.decode_tps:
             notes.append(f"{test}: each answer came in one piece, so decoding could not be timed.")
     return notes

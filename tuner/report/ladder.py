@@ -61,13 +61,14 @@ def ladder_answers(ladder: Ladder) -> list[str]:
     for model, rows in by_model(ladder).items():
         named = {row.ctx: cells(row)["ctx"] for row in rows}
         on_gpu, fast = largest_contexts(rows, ladder.min_tps).values()
-        questions = [("stays on the GPU", on_gpu)]
+        on_cpu = any(row.placement == "CPU" and not row.offload for row in rows)
+        questions = [] if on_cpu else [("stays on the GPU", on_gpu)]
         questions += [(f"keeps {ladder.min_tps:g} tok/s", fast)] if ladder.min_tps else []
         sentences = (
             f"The largest context that {does} is {named[ctx]}." if ctx else f"No context {does}."
             for does, ctx in questions
         )
-        answers.append(f"{model}: {' '.join(sentences)}")
+        answers.append(" ".join([f"{model}:", *["It ran on the CPU alone."] * on_cpu, *sentences]))
     return answers
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from tuner.records import Gain, Hardware, Job, Manifest
+from tuner.records import Final, Gain, Hardware, Job, Manifest, Objective
 from tuner.units import plural
 
 
@@ -44,3 +44,15 @@ def percent(gain: Gain) -> str:
 
 def figure(value: float | None, digits: int = 1) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
+
+
+def speed_of(final: Final) -> str:
+    """In its objective."""
+    speed = f"{final.avg_tps:.1f} tok/s"
+    if final.objective is Objective.PREFILL:
+        speed = f"{final.prefill_tps:.0f} tok/s of prefill"
+    elif final.objective is Objective.TURN:
+        speed = f"{final.turn_s:.2f} s a turn"
+    elif final.throughput_tps:
+        speed = f"{final.throughput_tps:.1f} tok/s in all"
+    return speed

@@ -10,6 +10,7 @@ from tuner.report.phrases import hardware_lines, job_line, server_line
 from tuner.report.summary import final_notes
 from tuner.search.labels import FINAL, FITTED
 from tuner.space.knobs import AUTO
+from tuner.stats import is_clearly_slower
 from tuner.store.logs import Logged, LoggedGpu
 from tuner.store.stored import StoredRun
 
@@ -54,6 +55,8 @@ class Tuning:
     setting: Sequence[str] = ()
     other_rounds: Sequence[Row] = ()
     history: Sequence[Final] = ()
+    """Each round's FINAL, the present one last."""
+    regressed: bool = False
 
 
 @dataclass
@@ -71,6 +74,7 @@ def tunings_of_run(run: StoredRun, commands: Mapping[str, str]) -> list[Tuning]:
         trials, final = run.trials_of(job), run.final(job)
         shown = {trial.id for trial in trials}
         others = (t for t in run.trials if t.model == job.model and t.id not in shown)
+        history = [*(each for each in earlier if each.model == job.model), final] if final else []
         logged = Logged.model_validate(final.model_dump()) if final else None
         tunings.append(
             Tuning(
@@ -90,9 +94,9 @@ def tunings_of_run(run: StoredRun, commands: Mapping[str, str]) -> list[Tuning]:
                     *hardware_lines(manifest.hardware),
                 ],
                 other_rounds=[row_of(trial, run) for trial in others],
-                history=[*(each for each in earlier if each.model == job.model), final]
-                if final
-                else [],
+                history=history,
+                regressed=len(history) > 1
+                and is_clearly_slower(*map(run.scores_of, (history[-1], history[-2]))),
             )
         )
     return tunings

@@ -38,7 +38,11 @@ def job_summary(
 
 
 def final_notes(manifest: Manifest, trials: Sequence[Trial], final: Final) -> list[str]:
-    return [_verdict(final), *_output_notes(manifest, trials, final), *_fit_notes(manifest, final)]
+    return [
+        _verdict(manifest, final),
+        *_output_notes(manifest, trials, final),
+        *_fit_notes(manifest, final),
+    ]
 
 
 def comparison(finals: Sequence[Final]) -> str:
@@ -52,12 +56,15 @@ def _failure_line(trial: Trial) -> str:
     return fill(line, _WIDTH, subsequent_indent="    ")
 
 
-def _verdict(final: Final) -> str:
+def _verdict(manifest: Manifest, final: Final) -> str:
     if final.verdict is Verdict.BASELINE_FAILED:
-        return "The baseline failed, so there is no gain to report. FINAL works."
+        why = f" (it {fault})" if (fault := manifest.request.baseline_fault) else ""
+        return f"The baseline failed{why}, so there is no gain to report. FINAL works."
     missed = ""
-    if final.could_have_missed is not None:
+    if final.could_have_missed:
         missed = f" A gain of up to {final.could_have_missed:.1%} could have been missed."
+    elif final.could_have_missed == 0:
+        missed = " Everything else that was tried was clearly slower."
     if not (final.gain and final.decode_gain and final.prefill_gain):
         return f"No gain: FINAL is the baseline.{missed}"
     gains = {final.objective.value: final.gain}

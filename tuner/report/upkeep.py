@@ -1,7 +1,7 @@
 """The text that ends a retune. It is short enough for a journal, and imports nothing heavy."""
 
 from tuner.records import Final, Objective, Retuned, RetuneVerdict
-from tuner.report.phrases import percent
+from tuner.report.phrases import percent, speed_of
 
 
 def retune_summary(retuned: Retuned) -> list[str]:
@@ -34,11 +34,4 @@ def _account(verdict: RetuneVerdict, before: Final, now: Final) -> str:
 
 
 def _speed(final: Final) -> str:
-    speed = f"{final.avg_tps:.1f} tok/s"
-    if final.objective is Objective.PREFILL:
-        speed = f"{final.prefill_tps:.0f} tok/s of prefill"
-    elif final.objective is Objective.TURN:
-        speed = f"{final.turn_s:.2f} s a turn"
-    elif final.throughput_tps:
-        speed = f"{final.throughput_tps:.1f} tok/s in all"
-    return f"{speed} on {final.server_version}" if final.server_version else speed
+    return speed_of(final) + (f" on {final.server_version}" if final.server_version else "")

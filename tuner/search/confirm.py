@@ -13,7 +13,7 @@ from tuner.search.lab import Lab, Problem
 from tuner.search.proof import proof_of, prove, standings_at_depth, step_back
 from tuner.search.speeds import Entry
 from tuner.search.standings import TIE, Standings
-from tuner.stats import highest_ratio, paired_gain, spoiled_pairs
+from tuner.stats import highest_ratio, paired_gain, scatter, spoiled_pairs
 
 _MOST_SPOILED_PAIRS = 2
 LOOKS = range(schedule.FEWEST_PAIRS, schedule.MOST_PAIRS + 1, 2)
@@ -84,7 +84,8 @@ def _wanted(problem: Problem, boots: list[Trial], has_rivals: bool) -> int:
     """More than one boot only where something hangs on their scatter."""
     if past := problem.past:
         scores = [boot.score(problem.settings.objective) for boot in boots]
-        suspect = scores and fmean(scores) < (1 - 2 * TIE) * fmean(past.scores)
+        usual = 1 - 2 * max(TIE, scatter(past.scores))
+        suspect = scores and fmean(scores) < usual * fmean(past.scores)
         return _BOOTS_TO_GAUGE_NOISE if suspect else 1
     return _BOOTS_TO_GAUGE_NOISE if has_rivals else 1
 

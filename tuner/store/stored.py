@@ -21,6 +21,7 @@ from tuner.records import (
 from tuner.space.files import load_space
 from tuner.space.knobs import Space
 from tuner.store.files import read_record, read_trials
+from tuner.units import format_count
 
 MANIFEST = "run.json"
 JOURNAL = "trials.jsonl"
@@ -99,7 +100,6 @@ class StoredRun:
     def job_named(self, model: str | None, ctx: int | None = None) -> Job:
         """The only model, or the one that has this name or path. Of a ladder, one rung."""
         jobs = [job for job in self.manifest.jobs if ctx in (None, job.ctx)]
-        names = [job.model for job in self.manifest.jobs]
         if model is not None:
             path = str(Path(model).expanduser().absolute())
             jobs = [
@@ -108,12 +108,7 @@ class StoredRun:
                 if path == j.path or model in (j.model, j.rung_of, Path(j.path).name)
             ]
         if len(jobs) != 1:
-            kind = "rung" if self.manifest.is_ladder else "model"
-            cause = f"has several {kind}s" if jobs else f"has no such {kind}"
-            hint = did_you_mean(model or "", names)
-            raise BadInput(
-                f"{self.path} {cause}.", f"{hint}Give --model one of {', '.join(names)}."
-            )
+            raise self._no_one_job(model, several=bool(jobs))
         return jobs[0]
 
     def chosen(self, model: str | None, ctx: int | None = None) -> tuple[Job, Final]:
@@ -129,6 +124,17 @@ class StoredRun:
         stem, _, suffix = name.partition(".")
         several = len(self.manifest.jobs) > 1
         return self.path / (f"{stem}-{job.model}.{suffix}" if several else name)
+
+    def _no_one_job(self, model: str | None, *, several: bool) -> BadInput:
+        jobs = self.manifest.jobs
+        names = dict.fromkeys(job.rung_of or job.model for job in jobs)
+        contexts = dict.fromkeys(format_count(job.ctx) for job in jobs)
+        cause = "several results" if several else "no result for that model and context"
+        return BadInput(
+            f"{self.path} has {cause}.",
+            did_you_mean(model or "", names.keys() - {model})
+            + f"Give --model one of {', '.join(names)}, and --ctx one of {', '.join(contexts)}.",
+        )
 
 
 def read_run(path: Path) -> StoredRun:

@@ -40,7 +40,7 @@ def inspect(request: Request, listener: Listener) -> tuple[Site, Wishes]:
     space = load_space(request.space) if request.space else None
     prompts = read_prompts(request.prompts.expanduser()) if request.prompts else builtin_prompts()
     texts = Texts(prompts=prompts, check=check_text())
-    command = baseline_command(request)
+    command = baseline_command(request, listener)
     knob_variables = [knob.env for knob in (space or {}).values() if knob.env]
     inherited, unset = inherit_environment(knob_variables, command.env, listener)
     server = find_server(provide_server(request, listener) or command.program)

@@ -1,6 +1,8 @@
 """Merging the user's options with what their baseline and their fixed flags imply."""
 
+import shutil
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tuner.errors import BadInput
 from tuner.launches.command import Command, parse_command
@@ -57,9 +59,21 @@ def gather_wishes(
     )
 
 
-def baseline_command(request: Request) -> Command:
+def baseline_command(request: Request, listener: Listener) -> Command:
     text = (request.baseline or "").strip()
-    return without_secrets(read_unit(text) if is_unit(text) else parse_command(text))
+    command = without_secrets(read_unit(text) if is_unit(text) else parse_command(text))
+    program = command.program
+    if program and not command.flags and not Path(program).name.startswith("llama-server"):
+        if not (Path(program).exists() or shutil.which(program)):
+            raise BadInput(
+                f"--baseline {text} is neither flags, a command nor a unit.",
+                "A unit's name ends in .service.",
+            )
+        listener.warn(
+            f"The baseline runs {program}, and flags inside a script cannot be read. "
+            "Give --baseline the server's own command instead."
+        )
+    return command
 
 
 def _with_baseline(request: Request, baseline: Baseline) -> Request:
