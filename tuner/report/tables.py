@@ -12,7 +12,7 @@ _COLUMNS = {
     Objective.DECODE: "decode",
     Objective.PREFILL: "prefill",
     Objective.TURN: "turn ms",
-    Objective.THROUGHPUT: "all slots",
+    Objective.THROUGHPUT: "all streams",
 }
 
 
