@@ -52,10 +52,10 @@ def seconds_per_trial(model, folder):
     wide = {"poll": Knob("poll", tuple(range(101)), "", flag="--poll")}
     machine = SCENARIOS["two 12 GB cards"].machine(model)
     lab = lab_for(model, machine, space=load_preset("multi-gpu") | wide, trials=1100)
-    boot, log, times = lab.run, ResultsLog([lab.problem.job]), []
+    wait, log, times = lab.wait, ResultsLog([lab.problem.job]), []
 
-    def run_and_save(*arguments):
-        trial = boot(*arguments)
+    def wait_and_save():
+        trial = wait()
         append_trial(folder / "trials.jsonl", trial)
         replace_file(folder / "results.json", log.text(lab.trials, []))
         times.append(time.monotonic())
@@ -63,7 +63,7 @@ def seconds_per_trial(model, folder):
             lab.budget_s = 0
         return trial
 
-    lab.run = run_and_save
+    lab.wait = wait_and_save
     explore(lab.problem, lab)
     return {count: (times[count + 10] - times[count - 10]) / 20 for count in (50, 500)}
 

@@ -58,9 +58,6 @@ def _first_tune(tmp_path_factory):
     space = rig.space("ctk: [f16, q8_0], ctv: [f16, q8_0], specType: auto")
     rig.configure(help=HELP.replace(",ngram-mod", ""), speed_up=300, boosted="-ctv q8_0")
     rig.tune("--space", space, "--", "--jinja")
-    # A long test run reuses process ids, and a stranger with one of these would hold its VRAM.
-    for record in rig.folder.glob("vram-*.json"):
-        record.unlink()
     return rig, _copy(folder, tmp_path_factory.mktemp("snapshot") / "tuned")
 
 

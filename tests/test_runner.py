@@ -123,13 +123,14 @@ def test_attention_on_the_cpu_is_caught_where_it_was_forced(bench):
 
 def test_a_slow_prefill_is_pruned_before_its_first_token(bench):
     leader, trials = bench.measure(), []
-    study = Study(bench.prepared.problem.grid, bench.prepared.problem.settings, [])
+    study = Study(bench.prepared.problem.grid, bench.prepared.problem.settings, 0)
 
     def measure(watch):
         trials.append(bench.measure("slow_prefill", orders=Orders(watch=watch)))
-        return trials[0]
+        return trials[0].id
 
-    study.run(leader.choices, leader, measure)
+    study.start(leader.choices, leader, measure)
+    study.learn(trials, lambda trial: trial.decode_tps)
     assert (trials[0].status, trials[0].stopped_at.stage) == (Status.PRUNED, Stage.PREFILL)
     assert not trials[0].decode_speeds
     assert study.optuna.trials[0].state.name == "PRUNED"

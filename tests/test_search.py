@@ -161,7 +161,8 @@ def test_the_same_seed_makes_the_same_choices(run):
 
 def test_the_study_learns_failures_as_broken_constraints(run):
     _, lab, _ = run(SCENARIOS["two 12 GB cards"], 1)
-    study = Study(lab.problem.grid, lab.problem.settings, lab.trials)
+    study = Study(lab.problem.grid, lab.problem.settings, 0)
+    study.learn(lab.trials, lambda trial: trial.decode_tps)
 
     assert {trial.status for trial in lab.trials} >= {Status.OOM, Status.PRUNED}
     searched = [t for t in lab.trials if t.phase in (Phase.BASELINE, Phase.SEARCH, Phase.RECHECK)]

@@ -17,6 +17,10 @@ class BadInput(TuneError):
     """The request cannot work as given. Raised before any server is booted."""
 
 
+class Halted(TuneError):
+    """Something that the run depends on has gone. Once it is back, the run can be resumed."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing if none is near."""
     spellings = {candidate.lower(): candidate for candidate in known}

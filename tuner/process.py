@@ -93,7 +93,7 @@ def supervised(
             yield child
         finally:
             child.kill()
-            guard.kill()
+            system.signal_group(guard, force=True)
 
 
 def capture(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tuner.records import Boot, Job, Manifest, Stage, Trial, VramPeak
+from tuner.records import Boot, Job, Manifest, Progress, Trial, VramPeak
 
 
 class Listener:
@@ -22,7 +22,9 @@ class Listener:
     def trial_started(self, boot: Boot, seconds_left: float) -> None:
         """`seconds_left` is infinite while there is nothing to estimate it from."""
 
-    def trial_running(self, stage: Stage, vram: Sequence[VramPeak]) -> None: ...
+    def trial_running(self, boot: Boot, progress: Progress, vram: Sequence[VramPeak]) -> None: ...
+
+    def trial_lost(self, boot: Boot) -> None: ...
 
     def trial_finished(self, trial: Trial, best: Trial | None) -> None: ...
 

@@ -30,7 +30,8 @@ EXEC_ARGUMENTS = 'exec "$0" "$@"'
 _CGROUPS = Path("/sys/fs/cgroup")
 
 # The guard's second read returns when the pipe closes, which it does however we die.
-_POSIX_GUARD = 'read group || exit; read _; kill -s KILL -- "-$group"'
+# It is a grandchild, because a Ray worker that is told to exit first kills its own children.
+_POSIX_GUARD = '(read group || exit; read _; kill -s KILL -- "-$group"); :'
 _WINDOWS_GUARD = (
     "import subprocess, sys; pid = sys.stdin.read().strip();"
     "subprocess.run(['taskkill', '/T', '/F', '/PID', pid], capture_output=True)"

@@ -1,4 +1,4 @@
-"""Quantities as people type and read them."""
+"""Quantities and addresses, as people type and read them."""
 
 import re
 
@@ -49,3 +49,10 @@ def format_duration(seconds: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def split_address(text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:\[([\da-fA-F:.]+)]|(\w[\w.-]*)):(\d{1,5})", text, re.ASCII)
+    if not found or not 0 < int(found[3]) < 2**16:
+        raise ValueError(f"{text!r} is not HOST:PORT")
+    return found[1] or found[2], int(found[3])

@@ -32,12 +32,13 @@ from tuner.records import (
     Status,
     Trial,
     VramPeak,
+    Worker,
 )
 from tuner.runners.exercise import gate
 from tuner.search import USUAL_TRIALS
 from tuner.search.confirm import conclude
 from tuner.search.explore import explore
-from tuner.search.lab import Past, Problem
+from tuner.search.lab import Lab, Past, Problem
 from tuner.search.reference import sound_reference
 from tuner.search.warm import search_again
 from tuner.space.grid import Grid
@@ -139,8 +140,10 @@ def problem_for(
     return Problem(job, settings, grid, Planner(grid, memory, limits)), limits
 
 
-def lab_for(model, machine, *, seed=0, noise=0.01, space=None, conditions=None, **settings):
-    """Without a space, the preset that tune would choose."""
+def lab_for(
+    model, machine, *, seed=0, noise=0.01, space=None, conditions=None, workers=None, **settings
+):
+    """Without a space, the preset that tune would choose. `workers` maps each to its conditions."""
 
     def build(space):
         return problem_for(
@@ -149,7 +152,20 @@ def lab_for(model, machine, *, seed=0, noise=0.01, space=None, conditions=None, 
 
     space = space or suitable_preset(len(machine.cards), lambda preset: build(preset)[0])
     problem, limits = build(space)
-    return SimulatedLab(problem, limits, machine, conditions or Conditions(seed, noise))
+    workers = workers or {Worker(): conditions or Conditions(seed, noise)}
+    return SimulatedLab(problem, limits, machine, workers)
+
+
+def rack(hosts, *, groups=1, seed=0, noise=0.01, spread=0.03):
+    """Workers whose speeds differ by a deviation of `spread`, each with its own luck and drift."""
+    gauss = random.Random(f"rack {seed}").gauss
+    return {
+        Worker(name=f"{host}:{group}", host=str(host)): Conditions(
+            f"{seed} {host} {group}", noise, gauss(0, spread)
+        )
+        for host in range(hosts)
+        for group in range(groups)
+    }
 
 
 def simulate(model, machine, **options):
@@ -173,10 +189,10 @@ def simulate_retune(first, outcome, model, machine, **options):
 class Conditions:
     """What a boot is subject to: its own luck, a slow drift, and now and then a neighbour."""
 
-    def __init__(self, seed, noise):
+    def __init__(self, seed, noise, level=0.0):
         self._random = random.Random(f"conditions {seed}")
         self._noise = noise
-        self._drift = 0.0
+        self._drift = level
 
     def next_boot(self):
         """Factors on decode and prefill speed, and the cores that others are seen to use."""
@@ -189,43 +205,66 @@ class Conditions:
         return math.exp(luck), math.exp(luck + gauss(0, self._noise)), 16.0 * seen
 
 
-class SimulatedLab:
-    def __init__(self, problem, limits, machine, conditions):
+class SimulatedLab(Lab):
+    """A trial is played out as it starts, and its result is held back until its time is up."""
+
+    def __init__(self, problem, limits, machine, workers):
         self.problem = problem
-        self.trials = []
         self.listener = Listener()
         self.budget_s = problem.settings.time_s or math.inf
         self.clock_s = 0.0
+        self.spans = {}
+        """When each trial began and ended, by id."""
         self._limits = limits
         self._machine = machine
-        self._conditions = conditions
+        self._workers = workers
+        self._finished, self._running = [], []
 
     def seconds_left(self):
         return self.budget_s - self.clock_s
 
-    def run(self, candidate, phase, label, orders):
-        started_s, found = self.clock_s, {}
-        ending = self._boot(candidate.params, phase, orders, found) or self._breach(found)
+    def finished(self):
+        return list(self._finished)
+
+    def running(self):
+        return list(self._running)
+
+    def team(self):
+        return list(self._workers)
+
+    def start(self, errand, worker):
+        started_s, candidate, found = self.clock_s, errand.candidate, {}
+        *luck, found["other_cpu_cores"] = self._workers[worker].next_boot()
+        ending = self._boot(candidate.params, errand.phase, errand.orders, luck, found)
         trial = Trial(
             **{name: getattr(candidate, name) for name in Candidate.model_fields},
             **found,
-            **(ending or {"status": Status.OK}),
-            id=len(self.trials) + 1,
+            **(ending or self._breach(found) or {"status": Status.OK}),
+            id=len(self.spans) + 1,
             model=self.problem.job.model,
-            phase=phase,
-            label=label,
+            phase=errand.phase,
+            label=errand.label,
             build="simulated",
             command=[],
             env={},
+            worker=worker.name,
+            built_on=errand.built_on,
             duration_s=self.clock_s - started_s,
         )
-        self.trials.append(trial)
+        self.spans[trial.id], self.clock_s = (started_s, self.clock_s), started_s
+        self._running.append(trial)
+        return trial.id
+
+    def wait(self):
+        trial = min(self._running, key=lambda each: self.spans[each.id][1])
+        self._running.remove(trial)
+        self._finished.append(trial)
+        self.clock_s = self.spans[trial.id][1]
         return trial
 
-    def _boot(self, params, phase, orders, found):
+    def _boot(self, params, phase, orders, luck, found):
         """Fills in `found`, and returns how the trial ended if that was early."""
         job = self.problem.job
-        *luck, found["other_cpu_cores"] = self._conditions.next_boot()
         self.clock_s += LOAD_S
         ending = self._reach(params, 0, Stage.LOAD, found)
         if not ending:

@@ -3,7 +3,7 @@
 import optuna
 
 from tuner.records import Candidate, Estimate, Phase, Status
-from tuner.runners import Orders
+from tuner.search.lab import Errand
 from tuner.space.layers import format_shares
 
 SAMPLERS = {"random": optuna.samplers.RandomSampler, "TPE": optuna.samplers.TPESampler}
@@ -21,7 +21,7 @@ def boots_of(name, lab, seed):
         candidate = Candidate(
             params=params, choices={}, estimate=_NO_ESTIMATE, predicted_vram_mib=[]
         )
-        trial = lab.run(candidate, Phase.SEARCH, name, Orders())
+        trial = lab.run(Errand(candidate, Phase.SEARCH, name))
         study.tell(handle, trial.decode_tps if trial.status is Status.OK else 0)
         yield trial
 

@@ -10,10 +10,13 @@ import pickle
 import random
 import re
 import signal
+import socket
 import sys
 import time
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from support.nvml.pynvml import born
 
 KNOBS = {"-t": "t", "-ub": "ub", "-ctk": "ctk", "-ctv": "ctv", "-fa": "flashAttn", "-ngl": "ngl"}
 KNOBS |= {"-sm": "splitMode", "-ts": "tensorSplit", "--n-cpu-moe": "nCpuMoe", "--poll": "poll"}
@@ -27,7 +30,7 @@ def log(text):
 
 def visible_cards(rig):
     """By CUDA's numbering, which here is the reverse of nvidia-smi's."""
-    cuda_order = list(reversed(range(len(rig["cards"]))))
+    cuda_order = [i for i, card in reversed(list(enumerate(rig["cards"]))) if "rpc" not in card]
     if (mask := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return cuda_order
     uuids = {card["uuid"]: index for index, card in enumerate(rig["cards"])}
@@ -35,10 +38,27 @@ def visible_cards(rig):
     return [uuids[word] if word in uuids else cuda_order[int(word)] for word in named]
 
 
+def device_names(rig, flags):
+    """By card. As in llama.cpp, an RPC server that is down is passed over."""
+    names = {card: f"CUDA{index}" for index, card in enumerate(visible_cards(rig))}
+    endpoints = filter(reaches, flags["--rpc"].split(",") if "--rpc" in flags else [])
+    lent = (i for e in endpoints for i, card in enumerate(rig["cards"]) if card.get("rpc") == e)
+    return names | {card: f"RPC{index}" for index, card in enumerate(lent)}
+
+
+def reaches(endpoint):
+    try:
+        socket.create_connection(endpoint.split(":")).close()
+    except OSError:
+        log(f"Failed to connect to {endpoint}")
+        return False
+    return True
+
+
 class Server:
     def __init__(self, folder, rig, flags):
         self.folder, self.rig, self.flags = folder, rig, flags
-        self.names = {card: f"CUDA{index}" for index, card in enumerate(visible_cards(rig))}
+        self.names = device_names(rig, flags)
         by_name = {name: card for card, name in self.names.items()}
         chosen = flags.get("--device", ",".join(by_name)).split(",")
         self.cards = [by_name[name] for name in chosen if name in by_name]
@@ -63,18 +83,35 @@ class Server:
             launches.write(json.dumps(launch) + "\n")
         self._misbehave_at_load()
         if (card := self.allocate(0)) is not None or self.has("oom_at_load"):
-            name = self.names[self.cards[-1] if card is None else card]
-            log(f"allocating 990.00 MiB on device {name[4:]}: cudaMalloc failed: out of memory")
+            name = self.buffer_name(self.cards[-1] if card is None else card)
+            if name.startswith("CUDA"):
+                log(f"allocating 990 MiB on device {name[4:]}: cudaMalloc failed: out of memory")
             log(f"ggml_gallocr_reserve_n_impl: failed to allocate {name} buffer of size 1038090240")
             sys.exit("failed to allocate compute pp buffers\nexiting due to model loading error")
         for card, sizes in self.machine.buffers_mib(self.params).items():
-            name = "CPU" if self.has("lands_on_cpu") else self.names[card]
+            name = "CPU" if self.has("lands_on_cpu") else self.buffer_name(card)
             for kind, mib in zip(("model", "KV", "compute"), sizes, strict=True):
                 log(f"load: {name:>10} {kind} buffer size = {mib:8.2f} MiB")
         splits = 80 if self.has("attention_on_cpu") else len(self.cards) + 1
         log(f"sched_reserve: graph: nodes = 999, splits = {splits}, input objects = 1")
 
+    def buffer_name(self, card):
+        endpoints = [each.get("rpc") for each in self.rig["cards"][: card + 1]]
+        if endpoint := endpoints.pop():
+            return f"RPC{endpoints.count(endpoint)}[{endpoint}]"
+        return self.names[card]
+
     def _misbehave_at_load(self):
+        if self.has("kills_rpc"):
+            endpoint = self.flags["--rpc"].split(",")[-1]
+            with socket.create_connection(endpoint.split(":")) as connection:
+                connection.sendall(b"die")
+                connection.recv(1)
+            sys.exit(f"failed to allocate RPC0[{endpoint}] buffer of size 1038090240")
+        if self.has("loses_rpc_once") and not (self.folder / "lost-rpc").exists():
+            (self.folder / "lost-rpc").touch()
+            log("ggml-rpc.cpp:696: Remote RPC server crashed or returned malformed response")
+            os.abort()
         if self.has("ignores_sigterm"):
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if self.has("refuses_row"):
@@ -96,7 +133,7 @@ class Server:
             if mib > self.rig["cards"][card]["total_mib"]:
                 return card
         partial = self.folder / f"partial-{os.getpid()}"
-        partial.write_text(json.dumps(held))
+        partial.write_text(json.dumps({"born": born(os.getpid()), **held}))
         partial.replace(self.folder / f"vram-{os.getpid()}.json")
         return None
 
@@ -197,21 +234,22 @@ class Handler(BaseHTTPRequestHandler):
 
 def main(folder):
     rig, words = json.loads((folder / "rig.json").read_text()), sys.argv[1:]
+    flags = dict(zip(words, [*words[1:], ""], strict=True))
     if "--help" in words:
         print(rig["help"])
     elif "--version" in words:
         log("version: 1.0.0-dev (build 1, commit fake)")
     elif "--list-devices" in words:
         print("Available devices:")
-        for index, card in enumerate(rig["cards"][each] for each in visible_cards(rig)):
+        for index, name in device_names(rig, flags).items():
+            card = rig["cards"][index]
             size = card["total_mib"]
             free = size - rig.get("held_mib", 200)
-            print(f"  CUDA{index}: {card['name']} ({size} MiB, {free} MiB free)")
+            print(f"  {name}: {card.get('rpc', card['name'])} ({size} MiB, {free} MiB free)")
     else:
         known = re.findall(r"-[\w-]+", rig["help"])
         if unknown := [w for w in words if re.match(r"--?[a-z]", w) and w not in known]:
             sys.exit(f"error: invalid argument: {unknown[0]}")
-        flags = dict(zip(words, [*words[1:], ""], strict=True))
         fake = Server(folder, rig, flags)
         fake.load()
         http = ThreadingHTTPServer(("127.0.0.1", int(flags["--port"])), Handler)

@@ -15,12 +15,15 @@ from rich.text import Text
 
 from tuner.cli.output import printable, write_line
 from tuner.progress import Listener
-from tuner.records import Boot, Job, Manifest, Phase, Stage, Status, Trial, VramPeak
+from tuner.records import Boot, Job, Manifest, Phase, Progress, Stage, Status, Trial, VramPeak
 from tuner.report.phrases import hardware_lines, job_line, server_line
 from tuner.units import MIB, format_duration
 
 _REFRESHES_PER_S = 2  # Drawing takes CPU from the server that is being timed.
 _PLAIN_DOWNLOAD_STEPS = 4
+_MOST_TRIALS_SHOWN = 12
+_PLAIN_PHASES = (Phase.BASELINE, Phase.SEARCH, Phase.REFERENCE, Phase.RUNG)
+"""Those that a trial's label makes clear."""
 
 
 class PlainDisplay(Listener):
@@ -28,6 +31,7 @@ class PlainDisplay(Listener):
         self.command_to_go_on: str | None = None
         self._told: set[object] = set()
         self._ends_at = math.inf
+        self._names_models = False
 
     def say(self, message: str) -> None:
         self._line(message)
@@ -46,19 +50,35 @@ class PlainDisplay(Listener):
         self._line(f"Run folder: {folder}")
 
     def job_started(self, manifest: Manifest, job: Job) -> None:
+        self._names_models = len(manifest.jobs) > 1
         if self._is_new(manifest.created):
             self._line("\n".join([server_line(manifest), *hardware_lines(manifest.hardware)]))
         self._line(job_line(manifest, job), "bold")
 
     def trial_started(self, boot: Boot, seconds_left: float) -> None:
         self._ends_at = time.monotonic() + seconds_left
-        self._line(f"{_title(boot)}{self._time_left(' (up to {} left)')}")
+        self._line(f"{self._title(boot)}{self._time_left(' (up to {} left)')}")
 
     def trial_finished(self, trial: Trial, best: Trial | None) -> None:
         parts = [_outcome(trial)]
-        parts += [f"GPU {peak.gpu} {peak.used} MiB" for peak in trial.vram if peak.used is not None]
+        peaks = [peak for peak in trial.vram if peak.used is not None]
+        if not trial.worker:
+            parts += [f"GPU {peak.gpu} {peak.used} MiB" for peak in peaks]
+        elif peaks:  # They go by this machine's numbers, which are not the worker's.
+            parts.append(f"VRAM {'+'.join(str(peak.used) for peak in peaks)} MiB")
         parts += [f"best {best.decode_tps:.1f} (trial {best.id})"] if best else []
-        self._line(f"  {', '.join(parts)}")
+        # Where trials run side by side, the line above may be another's.
+        lead = f"{self._title(trial)}: " if trial.worker else "  "
+        self._line(lead + ", ".join(parts))
+
+    def trial_lost(self, boot: Boot) -> None:
+        self._line(f"{self._title(boot)}: lost with its worker", "yellow")
+
+    def _title(self, boot: Boot) -> str:
+        where = f" on {boot.worker}" if boot.worker else ""
+        model = f"{boot.model} " if boot.worker and self._names_models else ""
+        phase = "" if boot.phase in _PLAIN_PHASES else f"{boot.phase} "
+        return f"Trial {boot.id}{where}, {model}{phase}{boot.label}"
 
     def _time_left(self, template: str) -> str:
         left = self._ends_at - time.monotonic()
@@ -74,15 +94,13 @@ class PlainDisplay(Listener):
 
 
 class LiveDisplay(PlainDisplay):
-    """Finished trials scroll away above a panel that shows the present one."""
+    """Finished trials scroll away above a panel that shows those that are running."""
 
     def __init__(self, console: Console) -> None:
         super().__init__()
         self._console = console
         self._download: tuple[str, int, int] | None = None
-        self._boot: Boot | None = None
-        self._stage = Stage.LOAD
-        self._vram: Sequence[VramPeak] = ()
+        self._running: dict[int, tuple[Boot, Stage, Sequence[VramPeak]]] = {}
         self._best: Trial | None = None
 
     def downloading(self, what: str, done_bytes: int, total_bytes: int) -> None:
@@ -94,29 +112,35 @@ class LiveDisplay(PlainDisplay):
 
     def trial_started(self, boot: Boot, seconds_left: float) -> None:
         self._ends_at = time.monotonic() + seconds_left
-        self._boot, self._stage = boot, Stage.LOAD
+        self._running[boot.id] = boot, Stage.LOAD, ()
 
-    def trial_running(self, stage: Stage, vram: Sequence[VramPeak]) -> None:
-        self._stage, self._vram = stage, vram
+    def trial_running(self, boot: Boot, progress: Progress, vram: Sequence[VramPeak]) -> None:
+        self._running[boot.id] = boot, progress.stage, vram
+
+    def trial_lost(self, boot: Boot) -> None:
+        self._running.pop(boot.id, None)
+        super().trial_lost(boot)
 
     def trial_finished(self, trial: Trial, best: Trial | None) -> None:
+        self._running.pop(trial.id, None)
         self._best = best
         style = "red" if trial.status.failed else "dim" if trial.status is Status.PRUNED else ""
-        self._line(f"{_title(trial)}: {_outcome(trial)}", style)
+        self._line(f"{self._title(trial)}: {_outcome(trial)}", style)
 
     def panel(self) -> RenderableType:
         bars = Table.grid(padding=(0, 2))
         if download := self._download:
             bars.add_row(_bar(*download[1:]), Text(_download_text(*download)))
             return bars
-        if not (boot := self._boot):
-            return bars
-        for peak in self._vram:
+        running = list(self._running.copy().values())
+        for peak in running[0][2] if len(running) == 1 else ():
             if peak.used is not None and peak.total:
                 figures = f"{peak.used} of {peak.total} MiB"
                 bars.add_row(f"GPU {peak.gpu}", _bar(peak.used, peak.total), figures)
-        lines = [f"{_title(boot)}: {self._stage}"]
-        if best := self._best:
+        lines = [f"{self._title(boot)}: {stage}" for boot, stage, _ in running[:_MOST_TRIALS_SHOWN]]
+        if more := running[_MOST_TRIALS_SHOWN:]:
+            lines.append(f"and {len(more)} more")
+        if (best := self._best) and not (best.worker and self._names_models):
             lines.append(f"Best so far: {best.decode_tps:.1f} tok/s ({best.label})")
         lines.append(self._time_left("Time left: up to {}"))
         return Group(Text(printable("\n" + "\n".join(filter(None, lines))), "cyan"), bars)
@@ -154,15 +178,6 @@ def progress_display() -> Iterator[Listener]:
 def _stop(live: Live) -> None:
     with contextlib.suppress(OSError):  # The terminal may be what has gone.
         live.stop()
-
-
-def _title(boot: Boot) -> str:
-    phase = (
-        ""
-        if boot.phase in (Phase.BASELINE, Phase.SEARCH, Phase.REFERENCE, Phase.RUNG)
-        else f"{boot.phase} "
-    )
-    return f"Trial {boot.id}, {phase}{boot.label}"
 
 
 def _outcome(trial: Trial) -> str:

@@ -31,7 +31,8 @@ def printable(text: str) -> str:
 
 def write_line(stream: TextIO, text: str) -> None:
     try:
-        print(printable(text), file=stream, flush=True)
+        # One write, so that lines from several threads stay whole.
+        print(printable(text) + "\n", end="", file=stream, flush=True)
     except OSError:  # The reader has gone. The run folder is the record, so the run goes on.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 

@@ -12,7 +12,11 @@ from tuner.workflows.resume import resume
 def run(arguments: Namespace) -> int:
     with progress_display() as display:
         result = resume(
-            arguments.run, display, allow_busy=arguments.allow_busy, stop_unit=arguments.stop_unit
+            arguments.run,
+            display,
+            allow_busy=arguments.allow_busy,
+            stop_unit=arguments.stop_unit,
+            ray=arguments.ray,
         )
     if isinstance(result, Climbed):
         return print_ladder(result, arguments)

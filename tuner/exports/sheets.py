@@ -55,6 +55,7 @@ def _row(trial: Trial, gpus: Sequence[int], knobs: Sequence[str]) -> Row:
         **{f"vram_gpu{gpu}_mib": used.get(gpu) for gpu in gpus},
         **{f"params.{name}": trial.params.get(name) for name in knobs},
         "command": system.shell_line(trial.command, trial.env),
+        **({"worker": trial.worker} if trial.worker else {}),
     }
 
 

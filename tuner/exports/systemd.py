@@ -41,7 +41,10 @@ def service_unit(final: Final, launch: Served, *, run_as: str | None) -> str:
             (key, "yes") for key in ("NoNewPrivileges", "RestrictSUIDSGID", "LockPersonality")
         ]
     about = [("Description", f"llama-server with {literal(final.model)}.")]
-    about += [("After", "network.target")] if run_as else []
+    if run_as and launch.value_of("--rpc"):
+        about += [("Wants", "network-online.target"), ("After", "network-online.target")]
+    elif run_as:
+        about += [("After", "network.target")]
     wanted_by = "multi-user.target" if run_as else "default.target"
     return unit_file(
         provenance(final), Unit=about, Service=service, Install=[("WantedBy", wanted_by)]

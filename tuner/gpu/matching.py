@@ -28,7 +28,7 @@ class Match:
 
     @property
     def backend(self) -> str:
-        return self.device.name.rstrip("0123456789")
+        return self.device.backend
 
 
 def match_cards(view: ServerView, env: Mapping[str, str], cards: Sequence[Card]) -> list[Match]:

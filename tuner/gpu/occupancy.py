@@ -41,7 +41,7 @@ def check_neighbours(
     gpus: Sequence[Gpu], cards: Mapping[str, Card], listener: Listener, *, allow_busy: bool
 ) -> None:
     servers = {process.pid for process in psutil.process_iter() if _is_server(process)}
-    for gpu in gpus:
+    for gpu in (gpu for gpu in gpus if not gpu.device.rpc):
         card = cards.get(gpu.card or "")
         users = card.users() if card else []
         if rivals := servers.intersection(users):
@@ -58,6 +58,9 @@ def check_neighbours(
         # Without a driver to ask, or in a container that hides ids, we cannot place a server.
         if servers and (not card or (load and not any(map(psutil.pid_exists, users)))):
             listener.warn(f"{_describe(min(servers))} is running, and may be on GPU {gpu.number}.")
+
+
+def check_cpu(listener: Listener) -> None:
     logical = os.cpu_count() or 1
     busy_cores = psutil.cpu_percent(_LOAD_WINDOW_S) / 100 * logical
     if busy_cores > max(0.5, logical * _NOTABLE_PERCENT / 100):

@@ -48,7 +48,7 @@ class Meter:
         """The driver's figures, or where it has none, the buffer sizes that the server logged."""
         device, peak, idle = self.gpu.device, self._peak, self.idle or Reading(0)
         if peak is None and logged_mib is None:
-            return VramPeak(gpu=self.gpu.number, used=None, total=device.total_mib)
+            return VramPeak(gpu=self.gpu.number, used=None, total=device.total_mib, rpc=device.rpc)
         seen = peak or Reading(round(logged_mib or 0))
         own = max(0, seen.used - idle.used) if peak else seen.used
         mapped = self._mapped_ram_mib
@@ -60,6 +60,7 @@ class Meter:
             own=own,
             spilled=None if mapped is None else max(0, mapped - (idle.mapped_ram or 0)),
             source="driver" if peak else "server log",
+            rpc=device.rpc,
         )
 
     def is_released(self) -> bool:

@@ -31,7 +31,7 @@ def select_gpus(
     server_order: bool = False,
 ) -> tuple[list[Gpu], dict[str, str]]:
     """The chosen GPUs in order, and `env` as changed to reach them."""
-    words = [word for word in re.split(r"[\s,;]+", wanted) if word]
+    words = words_of(wanted)
     keyword = wanted.strip().lower()
     if keyword == "none":
         return [], dict(env)
@@ -56,6 +56,10 @@ def select_gpus(
     if len(set(numbers)) < len(chosen):
         numbers = list(range(len(chosen)))
     return [_gpu(number, match) for number, match in zip(numbers, chosen, strict=True)], dict(env)
+
+
+def words_of(wanted: str) -> list[str]:
+    return [word for word in re.split(r"[\s,;]+", wanted) if word]
 
 
 def _default(view: ServerView, env: Mapping[str, str], cards: Sequence[Card]) -> list[Match]:

@@ -15,7 +15,7 @@ _ROCM_VERSION = "/opt/rocm/.info/version"
 
 def driver_versions(gpus: Sequence[Gpu], env: Mapping[str, str]) -> dict[str, str]:
     """Text that changes with each driver that these GPUs are reached through."""
-    backends = {gpu.device.name.rstrip("0123456789") for gpu in gpus} - {"CUDA"}
+    backends = {gpu.device.backend for gpu in gpus} - {"CUDA", "RPC"}
     versions = {"the kernel": platform.release()} if backends else {}
     if "ROCm" in backends:
         versions["ROCm"] = system.read_or_empty(_ROCM_VERSION)

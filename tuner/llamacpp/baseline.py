@@ -11,6 +11,7 @@ from tuner.launches.command import Command
 from tuner.llamacpp import reserved
 from tuner.llamacpp.fixed import is_known, split_flags
 from tuner.llamacpp.help import Options
+from tuner.llamacpp.rpc import parse_endpoints
 from tuner.llamacpp.upgrade import FLAG
 from tuner.space.knobs import parse_switch
 
@@ -26,6 +27,7 @@ class Baseline:
     shared_ctx: bool = False
     devices: str | None = None
     main_gpu: int = 0
+    rpc: list[str] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)
     """The rest, to be sorted as the flags after -- are."""
     unknown: list[str] = field(default_factory=list)
@@ -71,7 +73,14 @@ def _take(baseline: Baseline, name: str, flag: str, values: list[str], folder: P
         case "--main-gpu":
             baseline.main_gpu = _number(flag, values[0])
         case "--rpc":
-            raise BadInput("The baseline uses --rpc.", reserved.OWNED[name])
+            baseline.rpc = _endpoints(values[0])
+
+
+def _endpoints(text: str) -> list[str]:
+    try:
+        return parse_endpoints(text)
+    except ValueError as error:
+        raise BadInput(f"The baseline's --rpc: {error}.", "Correct the address.") from error
 
 
 def _flags_in(env: Mapping[str, str], options: Options) -> list[str]:

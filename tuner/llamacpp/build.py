@@ -22,6 +22,13 @@ _INSTALL_HINT = (
 )
 
 
+class ProbeFailed(BadInput):
+    def __init__(self, cause: str, output: str) -> None:
+        remedy = "Check that this llama-server runs on this machine, or give --server another."
+        super().__init__(cause, remedy)
+        self.output = output
+
+
 @dataclass(frozen=True)
 class Build:
     server: Server
@@ -95,8 +102,6 @@ def ask(
     if exit_code != 0:
         last_line = output.strip().rpartition("\n")[2][:200] or "it printed nothing"
         ending = "hung" if exit_code is None else system.fatal_signal(exit_code) or "failed"
-        raise BadInput(
-            f"{system.shell_line([*command, *flags])} did not work ({ending}): {last_line}.",
-            "Check that this llama-server runs on this machine, or give --server another.",
-        )
+        cause = f"{system.shell_line([*command, *flags])} did not work ({ending}): {last_line}."
+        raise ProbeFailed(cause, output)
     return output

@@ -8,25 +8,52 @@ from pathlib import Path
 
 import gguf
 
-from tuner.llamacpp.build import PROBE_TIMEOUT_S, Build, ask
+from tuner.errors import BadInput
+from tuner.llamacpp.build import PROBE_TIMEOUT_S, Build, ProbeFailed, ask
 from tuner.llamacpp.client import address_flags, free_port
 from tuner.llamacpp.environment import child_environment
 from tuner.llamacpp.logs import pci_addresses
+from tuner.llamacpp.rpc import check_servers, rpc_flags
 from tuner.process import capture
 from tuner.records import Device
 
 _DEVICE = re.compile(r"^\s+(\S+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
+_NO_RPC = re.compile(r"RPC not supported|failed to find RPC backend")
 
 
-def list_devices(build: Build, env: Mapping[str, str]) -> list[Device]:
+def list_devices(build: Build, env: Mapping[str, str], rpc: Sequence[str] = ()) -> list[Device]:
+    if rpc and "--rpc" not in build.options:
+        raise _without_rpc(build)
     if "--list-devices" not in build.options:
         return []
-    listing = ask(build.server.command, ["--list-devices"], env).rpartition("Available devices")[2]
-    return [
-        Device(name=name, description=description, total_mib=int(total), free_mib=int(free))
-        for name, description, total, free in _DEVICE.findall(listing)
-        if int(total)  # BLAS is listed too, with no memory.
-    ]
+    check_servers(rpc)
+    try:
+        output = ask(build.server.command, [*rpc_flags(rpc), "--list-devices"], env)
+    except ProbeFailed as error:
+        if _NO_RPC.search(error.output):  # Newer builds list the flag even if they refuse it.
+            raise _without_rpc(build) from error
+        raise
+    devices: list[Device] = []
+    for name, about, total, free in _DEVICE.findall(output.rpartition("Available devices")[2]):
+        device = Device(name=name, description=about, total_mib=int(total), free_mib=int(free))
+        if device.rpc:  # Its buffers go by its place on its own server, not by its name.
+            place = sum(other.rpc == device.rpc for other in devices)
+            device = device.model_copy(update={"buffer": f"RPC{place}[{device.rpc}]"})
+        devices.append(device)
+    for endpoint in rpc:
+        if not any(device.rpc == endpoint and device.total_mib for device in devices):
+            raise BadInput(
+                f"{endpoint} answers, but offers this llama-server no device.",
+                "Check that it is an RPC server, built from the same version of llama.cpp.",
+            )
+    return [device for device in devices if device.total_mib]  # BLAS is listed, with no memory.
+
+
+def _without_rpc(build: Build) -> BadInput:
+    return BadInput(
+        f"{build.server.command[0]} was built without RPC.",
+        "Build llama.cpp with -DGGML_RPC=ON, and give that to --server.",
+    )
 
 
 @dataclass(frozen=True)

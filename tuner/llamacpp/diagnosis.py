@@ -108,7 +108,7 @@ def _shortage(log: str, stage: Stage, gpus: Sequence[Gpu]) -> Failure | None:
 def _exhausted_gpu(log: str, buffer_name: str, gpus: Sequence[Gpu]) -> int | None:
     index = re.search(r"(?:on device|current device:) (\d+)", log)
     for gpu in gpus:
-        name = gpu.device.name
+        name = gpu.device.logged_as
         indexed = index and re.fullmatch(rf"\D+{index[1]}", name)
         if len(gpus) == 1 or name == device_of(buffer_name) or indexed:
             return gpu.number

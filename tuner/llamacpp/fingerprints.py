@@ -8,6 +8,7 @@ from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
+from tuner.gpu.userland import driver_versions
 from tuner.llamacpp.environment import system_config_file, user_config_file
 from tuner.records import Manifest, Server
 from tuner.units import MIB
@@ -32,7 +33,23 @@ def is_unchanged(server: Server) -> bool:
     )
 
 
-def other_inputs(manifest: Manifest) -> dict[str, str]:
+def with_surroundings(manifest: Manifest) -> Manifest:
+    drivers = driver_versions(manifest.hardware.gpus, manifest.launch.env)
+    found = _other_inputs(manifest)
+    found |= {name: short_hash([version]) for name, version in drivers.items()}
+    return manifest.model_copy(update={"surroundings": found})
+
+
+def changed_surroundings(manifest: Manifest) -> list[str]:
+    """The names of those that are otherwise, here and now."""
+    then, now = (
+        {name: text.partition(" ")[0] for name, text in each.surroundings.items()}
+        for each in (manifest, with_surroundings(manifest))
+    )
+    return [name for name in then | now if then.get(name) != now.get(name)]
+
+
+def _other_inputs(manifest: Manifest) -> dict[str, str]:
     """Fingerprints of what a server reads besides its own folder and the model.
 
     That of its code elsewhere has a stamp after it, by which the manifest's own is reused.

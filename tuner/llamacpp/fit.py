@@ -49,7 +49,7 @@ class FitTool:
     def fit(self, params: Params, room_mib: Sequence[float], *, stock: bool) -> Params | None:
         job = self._job
         # Its targets are relative to the memory that is free at this moment.
-        free = {d.name: d.free_mib for d in list_devices(job.build, job.launch.env)}
+        free = {d.name: d.free_mib for d in list_devices(job.build, job.launch.env, job.launch.rpc)}
         free_mib = [free.get(gpu.device.name, 0) for gpu in job.grid.gpus_of(params)]
         least = _STOCK_MARGIN_MIB if stock else 0
         targets = [max(least, round(a - b)) for a, b in zip(free_mib, room_mib, strict=False)]

@@ -1,10 +1,14 @@
 """Rendering intent as the flags and variables of the binary at hand."""
 
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from tuner.llamacpp.build import Build
 from tuner.llamacpp.help import Option, Options
 from tuner.llamacpp.model import Model
+from tuner.llamacpp.rpc import rpc_flags
 from tuner.records import Job, Launch, Params, Settings, Value
 from tuner.space.grid import Grid
 from tuner.space.knobs import ALL_LAYERS, AUTO, BUILTINS, OWN_MTP, Space
@@ -17,6 +21,7 @@ OLD_LOAD_FLAGS = {
     "dio": ["--direct-io"],
 }
 """How builds without --load-mode spell each mode."""
+_TAKES_DEVICES = re.compile(r"-(devd?|mmdev|otd?)|--[\w-]*(device|override-tensor)[\w-]*")
 
 
 def option_for(knob_name: str, options: Options) -> Option | None:
@@ -31,6 +36,16 @@ def flags_to_exceed_training(model: Model, ctx: int) -> list[str]:
 def with_derived(params: Params) -> Params:
     """The params as they are saved, with the reference log's name for a mode without mmap."""
     return params | {"noMmap": True} if params.get("loadMode") in ("none", "mlock") else params
+
+
+def on_other_devices(command: Sequence[str], names: Mapping[str, str]) -> list[str]:
+    """The same launch, with each device's name changed to its counterpart's."""
+
+    def renamed(value: str) -> str:
+        return re.sub(r"[A-Za-z]+\d+", lambda name: names.get(name[0], name[0]), value)
+
+    words = (renamed(w) if _TAKES_DEVICES.fullmatch(flag) else w for flag, w in pairwise(command))
+    return [command[0], *words]
 
 
 @dataclass(frozen=True)
@@ -56,6 +71,7 @@ class Renderer:
             words.append("--kv-unified")
         if "--fit" in options:
             words += ["--fit", "off"]
+        words += rpc_flags(self.launch.rpc)
         # A named device that fails to start is an error; an unnamed one is silently the CPU.
         devices = ",".join(gpu.device.name for gpu in self.grid.gpus_of(params)) or "none"
         if "--device" in options:

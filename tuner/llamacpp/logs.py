@@ -35,7 +35,7 @@ def read_log(path: Path) -> str:
 def device_of(buffer_name: str) -> str:
     if buffer_name.startswith(("CPU", "AMX")) or buffer_name.endswith(HOST):
         return HOST
-    return re.split(r"[_\[]", buffer_name)[0]
+    return buffer_name if buffer_name.startswith("RPC") else re.split(r"[_\[]", buffer_name)[0]
 
 
 def read_placement(log: str) -> Placed:

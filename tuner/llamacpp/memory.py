@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from tuner.llamacpp import buffers
@@ -48,10 +48,11 @@ class _Weights:
 class Memory:
     """The planner's estimator for one job."""
 
-    def __init__(self, model: Model, job: Renderer) -> None:
+    def __init__(self, model: Model, job: Renderer, *, refining: bool = True) -> None:
+        """Refining opens the GPUs, so it must be off if a trial may be running on them."""
         self._model = model
         self._job = job
-        self._tool = FitTool.beside(job)
+        self._refining = refining
         self._footprints: dict[object, Footprint] = {}
         options = job.build.options
         self._fixed = {
@@ -62,6 +63,10 @@ class Memory:
         self._draft = read_model(Path(job.job.draft_path)) if job.job.draft_path else None
         self._projector_mib = _files_mib(self._fixed.get("--mmproj")) * (1 + _PROJECTOR_SCRATCH)
         self._adapters_mib = _files_mib(self._fixed.get("--lora"))
+
+    @cached_property
+    def _tool(self) -> FitTool | None:
+        return FitTool.beside(self._job)
 
     def footprint(self, params: Params) -> Footprint:
         key = tuple(params.get(name) for name in _SIZING_KNOBS)
@@ -83,8 +88,8 @@ class Memory:
     def refine(self, params: Params, rough: Estimate) -> Estimate | None:
         """llama-fit-params knows nothing of a projector or a draft, so those are added to it."""
         # It does not load the blocks for multi-token prediction, so ours is the better estimate.
-        usable = OWN_MTP not in str(params.get("specType"))
-        printed = self._tool.estimate(params) if self._tool and usable else None
+        usable = self._refining and OWN_MTP not in str(params.get("specType"))
+        printed = self._tool.estimate(params) if usable and self._tool else None
         if printed is None:
             return None
         first, each, spread, host = self._companions_mib(params)
@@ -135,7 +140,7 @@ class Memory:
         layers = list(weights.layers)
         for index, cache in enumerate([] if on_host else caches):
             layers[index] = replace(layers[index], fixed_mib=layers[index].fixed_mib + cache)
-        names = [gpu.device.name for gpu in self._job.grid.gpus_of(params)]
+        names = [gpu.device.logged_as for gpu in self._job.grid.gpus_of(params)]
         return Footprint(
             layers=layers,
             scratch=buffers.scratch(model, context, weights.largest_mib),

@@ -26,7 +26,7 @@ OWNED = {
     "--kv-unified": "Use tune's --shared-ctx.",
     "--device": "Use tune's --gpus.",
     "--main-gpu": "Put that GPU first in tune's --gpus.",
-    "--rpc": "Remove it: tune does not place models on remote devices.",
+    "--rpc": "Use tune's --rpc, before the --.",
     "--fit": "Remove it: trials state their placement, so that it cannot change at launch.",
     "--fit-target": "Use tune's --headroom or --vram-limit.",
     "--fit-ctx": "Use tune's --ctx.",

@@ -30,6 +30,8 @@ from tuner.records.trials import (
     Trial,
     Turn,
     VramPeak,
+    Worker,
+    first_tune_s,
 )
 from tuner.records.upkeep import Deployment, Night, Retuned, RetuneVerdict
 
@@ -79,4 +81,6 @@ __all__ = [
     "Value",
     "Verdict",
     "VramPeak",
+    "Worker",
+    "first_tune_s",
 ]

@@ -23,7 +23,7 @@ class Result(Record):
     best_tps: float
     boot: int | None
     vram_total: int | None
-    vram: list[dict[str, int | None]]
+    vram: list[dict[str, int | str | None]]
     params: Params
     gpu_only: bool | None
     prefill_tps: float | None
@@ -35,6 +35,7 @@ class Result(Record):
     ram_mib: int | None
     status: Status
     trials: list[int]
+    workers: list[str] = []
 
 
 class Gain(Record):

@@ -10,6 +10,21 @@ class Device(Record):
     description: str
     total_mib: int
     free_mib: int
+    buffer: str | None = None
+    """What the server calls its buffers, if not by its name."""
+
+    @property
+    def backend(self) -> str:
+        return self.name.rstrip("0123456789")
+
+    @property
+    def logged_as(self) -> str:
+        return self.buffer or self.name
+
+    @property
+    def rpc(self) -> str | None:
+        """The address of the RPC server that it is on."""
+        return self.description if self.backend == "RPC" else None
 
 
 class Gpu(Record):
@@ -112,6 +127,8 @@ class Launch(Record):
     unset_env: list[str]
     dropped_flags: list[str] = []
     """What an upgrade removed from `flags`. A later build may have them again."""
+    rpc: list[str] = []
+    """The RPC servers, in the order that numbers their devices."""
 
 
 class Manifest(Record):

@@ -1,5 +1,6 @@
 """One boot: what was planned, what was measured, and how it ended."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Literal
 
@@ -109,6 +110,8 @@ class VramPeak(Record):
     spilled: int | None = None
     """How much the system memory that the driver maps for this GPU has grown."""
     source: Literal["driver", "server log"] | None = None
+    rpc: str | None = None
+    """The RPC server that the GPU is on."""
 
 
 class Shortage(Record):
@@ -137,12 +140,23 @@ class Estimate(Record):
     """The layers and experts that stay on the CPU."""
 
 
+class Worker(Record):
+    """A place for one trial at a time. Those of one host share its CPU."""
+
+    name: str | None = None
+    host: str | None = None
+
+
 class Candidate(Record):
     params: Params
     choices: Params
     """The point of the search space that it came from, with `auto` still unsolved."""
     estimate: Estimate
     predicted_vram_mib: list[int]
+
+    @property
+    def leans_on_cpu(self) -> bool:
+        return not self.estimate.gpus or bool(self.estimate.offloaded)
 
 
 class Boot(Candidate):
@@ -156,6 +170,10 @@ class Boot(Candidate):
     build: str
     command: list[str]
     env: dict[str, str]
+    worker: str | None = None
+    """None for a trial that tune ran by itself, without Ray."""
+    built_on: int | None = None
+    """The leader when it was chosen, if other trials could overtake that one meanwhile."""
 
 
 class Trial(Boot):
@@ -221,3 +239,8 @@ class Trial(Boot):
         if objective is Objective.TURN:
             return 1 / self.turn_s
         return (objective is Objective.THROUGHPUT and self.throughput_tps) or self.decode_tps
+
+
+def first_tune_s(trials: Iterable[Trial]) -> float:
+    """How long it would have taken on one machine."""
+    return sum(trial.duration_s for trial in trials if trial.round == 1)

@@ -36,6 +36,7 @@ class Row:
     cause: str | None = None
     phase: str | None = None
     round: int = 1
+    worker: str | None = None
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,7 @@ def row_of(trial: Trial, run: StoredRun) -> Row:
         cause=trial.cause,
         phase=trial.phase,
         round=trial.round,
+        worker=trial.worker,
     )
 
 

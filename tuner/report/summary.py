@@ -17,7 +17,7 @@ def job_summary(
     """Paragraphs: the search, what failed, and FINAL beside the baseline."""
     paragraphs = [fill(job_line(manifest, job), _WIDTH)]
     objective = manifest.request.objective
-    searched = [t for t in trials if t.decode_speeds and t.phase is not Phase.CONFIRM]
+    searched = _once_each([t for t in trials if t.decode_speeds and t.phase is not Phase.CONFIRM])
     units = "tok/s; VRAM is peak MiB on each GPU" if manifest.hardware.gpus else "tok/s"
     if searched:
         paragraphs.append(
@@ -38,8 +38,10 @@ def job_summary(
 
 
 def final_notes(manifest: Manifest, trials: Sequence[Trial], final: Final) -> list[str]:
+    spread = f"The fresh boots ran on {', '.join(final.workers)}."
     return [
         _verdict(manifest, final),
+        *[spread] * bool(final.workers),
         *_output_notes(manifest, trials, final),
         *_fit_notes(manifest, final),
     ]
@@ -48,6 +50,12 @@ def final_notes(manifest: Manifest, trials: Sequence[Trial], final: Final) -> li
 def comparison(finals: Sequence[Final]) -> str:
     by_model = {final.model: final for final in sorted(finals, key=lambda final: -final.avg_tps)}
     return "FINAL of each model:\n" + side_by_side(by_model, finals[0].objective)
+
+
+def _once_each(trials: Sequence[Trial]) -> list[Trial]:
+    """Without the boots that only compared one worker with another."""
+    firsts = {repr(trial.params): trial for trial in reversed(trials)}
+    return [trial for trial in trials if not trial.worker or trial is firsts[repr(trial.params)]]
 
 
 def _failure_line(trial: Trial) -> str:
@@ -124,6 +132,8 @@ def _fit_notes(manifest: Manifest, final: Final) -> list[str]:
     else:
         reason = "--time was too short" if manifest.request.validate_ctx else "--no-validate"
         notes = [f"NOT validated at full context ({reason}): a long prompt may run out of memory."]
+    if servers := manifest.launch.rpc:
+        notes.append(f"FINAL needs its RPC servers to be up and free: {', '.join(servers)}.")
     if "server log" in (final.vram_source or ""):
         notes.append("VRAM is the server's own buffer sizes, without the driver's overhead.")
     return notes

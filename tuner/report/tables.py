@@ -24,7 +24,7 @@ def ranking(trials: Sequence[Trial], objective: Objective) -> str:
             **_figures(summarise([trial], trial.label), objective),
             "status": trial.status.value,
         }
-        | {"settings": trial.label}
+        | {"worker": trial.worker, "settings": trial.label}
         for trial in trials
         if trial.decode_speeds
     ]

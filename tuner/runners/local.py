@@ -31,6 +31,7 @@ from tuner.records import (
 from tuner.runners import Orders
 from tuner.runners.audit import audit, is_gpu_only, with_spill
 from tuner.runners.exercise import Findings, exercise
+from tuner.store.paths import log_of
 from tuner.workloads.endpoint import TrialAborted
 from tuner.workloads.requests import Deadlines, Requests
 from tuner.workloads.speed import Workload
@@ -55,7 +56,7 @@ class LocalRunner:
     listener: Listener
 
     def measure(self, boot: Boot, orders: Orders) -> Trial:
-        log_path = self.logs_folder / f"{boot.id:04}.log"
+        log_path = log_of(self.logs_folder, boot.id)
         for _ in range(_PORT_ATTEMPTS):  # Another program can take a port that we found free.
             trial = _Attempt(self, boot, orders).run(log_path)
             if trial.boot_s is not None or PORT_TAKEN not in logs.read_log(log_path):
@@ -127,7 +128,7 @@ class _Attempt:
 
     def _pulse(self, progress: Progress, child: Child, sampler: Sampler) -> None:
         self._progress = progress
-        self._runner.listener.trial_running(progress.stage, [m.peak() for m in self._meters])
+        self._runner.listener.trial_running(self._boot, progress, [m.peak() for m in self._meters])
         if child.exit_code() is not None:
             raise TrialAborted(Status.CRASHED, "the server exited")
         if sampler.available_ram_mib < _LEAST_RAM_MIB:
@@ -152,7 +153,9 @@ class _Attempt:
         split_by_tensor = any(name.startswith("Meta") for name in placed.buffers_mib)
         logged = placed.buffers_mib if self._boot_s and not split_by_tensor else {}
         vram = [
-            with_spill(meter.peak(logged.get(meter.gpu.device.name, 0) if logged else None), placed)
+            with_spill(
+                meter.peak(logged.get(meter.gpu.device.logged_as, 0) if logged else None), placed
+            )
             for meter in self._meters
         ]
         if self._boot_s and not (failure and failure.status.failed):

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from tuner.records import Gain, Objective, Phase, Status, Trial, Verdict
-from tuner.runners import Orders
 from tuner.search import schedule
-from tuner.search.lab import Lab, Problem
+from tuner.search.lab import Errand, Lab, Problem
+from tuner.search.pairing import Pairing, fresh_boots
 from tuner.search.proof import proof_of, prove, standings_at_depth, step_back
-from tuner.search.speeds import Entry
+from tuner.search.speeds import Entry, Speeds
 from tuner.search.standings import TIE, Standings
 from tuner.stats import highest_ratio, paired_gain, scatter, spoiled_pairs
 
@@ -67,15 +67,18 @@ def _alone(problem: Problem, lab: Lab, standings: Standings, finalist: Entry) ->
         for entry in standings.entries.values()
         if kept and entry is not finalist and not standings.sacrifices_prefill(entry)
     ]
-    while len(boots := _fresh_boots(problem, lab, trial)) < _wanted(problem, boots, bool(rivals)):
+    while len(boots := fresh_boots(problem, lab.trials, trial)) < _wanted(
+        problem, boots, bool(rivals)
+    ):
         if boots and lab.seconds_left() < trial.duration_s:
             break
-        if not _boot(lab, trial):
+        missing = _wanted(problem, boots, bool(rivals)) - len(boots)
+        if any(b.status is not Status.OK for b in lab.run_together(_fresh(trial), missing)):
             return None
     proof = proof_of(problem, lab, trial)
     if not kept:
         return Outcome(Verdict.BASELINE_FAILED, boots, proof)
-    scores = [boot.score(problem.settings.objective) for boot in (trial, *boots)]
+    scores = [standings.speeds.score(boot) for boot in (trial, *boots)]
     missed = max(0, highest_ratio(max(rivals), scores) - 1) if rivals else None
     return Outcome(Verdict.NO_GAIN, boots, proof, boots, could_have_missed=missed)
 
@@ -122,36 +125,29 @@ def _pairs(
     """Boot until there are that many sound pairs, or the time is up. Empty if a boot fails."""
     # The baseline's boots against a finalist that failed are not neighbours of this one's.
     since = max((trial.id for trial in lab.trials if trial.status.failed), default=0)
+    speeds = Speeds(problem, lab.trials)
     while True:
-        new, old = (_fresh_boots(problem, lab, each, since) for each in (finalist, baseline))
-        if len(new) == len(old) >= schedule.PAIRS_WHEN_LATE:
-            pairs = _unspoiled(list(zip(new, old, strict=True)), problem.settings.objective)
-            late = lab.seconds_left() < 1.1 * (new[-1].duration_s + old[-1].duration_s)
-            if len(pairs) >= wanted or late:
-                return pairs[:wanted]
-        # They take turns to go first, so that a steady drift favours neither.
-        finalists_turn = len(new) < len(old) or (len(new) == len(old) and len(new) % 2 == 0)
-        if not _boot(lab, finalist if finalists_turn else baseline):
+        pairing = Pairing(problem, lab, finalist, baseline, since)
+        pairs, short = pairing.pairs, wanted - len(pairing.pairs)
+        if len(pairs) >= schedule.PAIRS_WHEN_LATE:
+            late = lab.seconds_left() < 1.1 * sum(boot.duration_s for boot in pairs[-1])
+            pairs = _unspoiled(pairs, speeds)
+            short = 0 if late else wanted - len(pairs)
+        if step := pairing.next_boot(short):
+            lab.start(_fresh(step[0]), step[1])
+        elif not lab.running():
+            return pairs[:wanted]
+        elif lab.wait().status is not Status.OK:
+            lab.drain()
             return []
 
 
-def _unspoiled(pairs: list[tuple[Trial, Trial]], objective: Objective) -> list[tuple[Trial, Trial]]:
+def _unspoiled(pairs: list[tuple[Trial, Trial]], speeds: Speeds) -> list[tuple[Trial, Trial]]:
     """One burst from a neighbour would otherwise widen the interval past any gain."""
-    spoiled = spoiled_pairs([(new.score(objective), old.score(objective)) for new, old in pairs])
+    spoiled = spoiled_pairs([(speeds.score(new), speeds.score(old)) for new, old in pairs])
     dropped = spoiled[: min(_MOST_SPOILED_PAIRS, len(pairs) - schedule.PAIRS_WHEN_LATE)]
     return [pair for index, pair in enumerate(pairs) if index not in dropped]
 
 
-def _boot(lab: Lab, trial: Trial) -> bool:
-    return lab.run(trial, Phase.CONFIRM, trial.label, Orders()).status is Status.OK
-
-
-def _fresh_boots(problem: Problem, lab: Lab, like: Trial, since: int = 0) -> list[Trial]:
-    identity = problem.grid.identity
-    return [
-        trial
-        for trial in lab.trials
-        if trial.phase is Phase.CONFIRM
-        and trial.id > since
-        and identity(trial.params) == identity(like.params)
-    ]
+def _fresh(trial: Trial) -> Errand:
+    return Errand(trial, Phase.CONFIRM, trial.label)

@@ -1,13 +1,14 @@
 """What the search needs of the world."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass, field, replace
 
 from tuner.placement.planner import Planner
 from tuner.progress import Listener
-from tuner.records import Candidate, Job, Params, Phase, Probe, Settings, Trial
+from tuner.records import Boot, Candidate, Job, Params, Phase, Probe, Settings, Trial, Worker
 from tuner.runners import Orders
+from tuner.search.workers import faulty_workers
 from tuner.space.grid import Grid
 
 
@@ -42,23 +43,83 @@ class Problem:
         return replace(self, settings=self.settings.model_copy(update={"trials": trials}))
 
 
-class Lab(Protocol):
-    """Runs one model's trials and remembers them.
+@dataclass(frozen=True)
+class Errand:
+    """A boot that the search asks for."""
+
+    candidate: Candidate
+    phase: Phase
+    label: str
+    orders: Orders = field(default_factory=Orders)
+    built_on: int | None = None
+
+
+class Lab(ABC):
+    """Runs one model's trials, on one worker or several, and remembers them.
 
     Every decision is derived from `trials`, so a resumed run needs no other state.
     """
 
-    @property
-    def trials(self) -> Sequence[Trial]: ...
+    listener: Listener
+    budget_s: float
+    """This model's share of --time. Infinite without one."""
 
-    @property
-    def listener(self) -> Listener: ...
-
-    @property
-    def budget_s(self) -> float:
-        """This model's share of --time. Infinite without one."""
-        ...
-
+    @abstractmethod
     def seconds_left(self) -> float: ...
 
-    def run(self, candidate: Candidate, phase: Phase, label: str, orders: Orders) -> Trial: ...
+    @abstractmethod
+    def finished(self) -> Sequence[Trial]:
+        """In the order in which they ended."""
+
+    @abstractmethod
+    def running(self) -> Sequence[Boot]: ...
+
+    @abstractmethod
+    def team(self) -> Sequence[Worker]: ...
+
+    @abstractmethod
+    def start(self, errand: Errand, worker: Worker) -> int:
+        """Returns the trial's id. If the worker is lost, the trial ends on another."""
+
+    @abstractmethod
+    def wait(self) -> Trial:
+        """The next running trial to end. Only this adds to `finished`."""
+
+    @property
+    def trials(self) -> Sequence[Trial]:
+        finished = self.finished()
+        faulty = faulty_workers(finished)
+        return [trial for trial in finished if trial.worker not in faulty] if faulty else finished
+
+    @property
+    def workers(self) -> list[Worker]:
+        faulty = faulty_workers(self.finished())
+        return [worker for worker in self.team() if worker.name not in faulty]
+
+    def idle(self) -> list[Worker]:
+        busy = {boot.worker for boot in self.running()}
+        return [worker for worker in self.workers if worker.name not in busy]
+
+    def free_for(self, candidate: Candidate) -> list[Worker]:
+        """A trial that leans on the CPU has its host to itself."""
+        in_the_way = {b.worker for b in self.running() if b.leans_on_cpu or candidate.leans_on_cpu}
+        taken = {worker.host for worker in self.team() if worker.name in in_the_way}
+        return [worker for worker in self.idle() if worker.host not in taken]
+
+    def run(self, errand: Errand) -> Trial:
+        while not (free := self.free_for(errand.candidate)):
+            self.wait()
+        started = self.start(errand, free[0])
+        while (trial := self.wait()).id != started:
+            continue
+        return trial
+
+    def run_together(self, errand: Errand, most: int) -> list[Trial]:
+        """Once on each of up to that many workers. Nothing else may be running."""
+        for _ in range(most):
+            if free := self.free_for(errand.candidate):
+                self.start(errand, free[0])
+        return self.drain()
+
+    def drain(self) -> list[Trial]:
+        return [self.wait() for _ in range(len(self.running()))]

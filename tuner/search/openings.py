@@ -1,19 +1,20 @@
 """The informed candidates that are tried before the sampler is asked for any.
 
 One thing is changed at a time, always on the best configuration so far, so what wins is combined.
+Several workers try several changes at once, and then each winner again on the best of them.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 
 from tuner.placement.planner import Plan
-from tuner.records import Candidate, Params, Phase, Trial
+from tuner.records import Boot, Candidate, Params, Phase, Trial
 from tuner.search.lab import Problem
 from tuner.search.moves import attention_moves, likely_lines, other_moves
 from tuner.search.overflow import overflow
 from tuner.search.standings import TIE, Standings, refusal_of
 from tuner.space.grid import Grid, Point
-from tuner.space.knobs import is_lossy, precision_of
+from tuner.space.knobs import PACKED, is_lossy, precision_of
 
 _TRADES = 2
 _MOST_BATCH_SIZES = 8
@@ -36,7 +37,14 @@ def baseline_plan(problem: Problem) -> Plan | None:
 class Openings:
     """Some of its plans will be repeats or too large, which is for the caller to see."""
 
-    def __init__(self, problem: Problem, standings: Standings, leader: Candidate | None) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        standings: Standings,
+        leader: Candidate | None,
+        running: Sequence[Boot] = (),
+    ) -> None:
+        self._running = running
         self._problem = problem
         self._standings = standings
         self._leader = leader
@@ -53,13 +61,15 @@ class Openings:
             found = trades(problem, self._centre, self._standings.trials)
             yield from self.plans(found[:_TRADES] if leader else found)
         yield from self._placements(self.here)
+        if leader and any(_is_better_placed(problem.grid, boot, leader) for boot in self._running):
+            return  # It will probably win, and change which moves are worth making.
         on_cpu = not leader or bool(leader.estimate.offloaded)
         for line in likely_lines(
             problem.grid, self.here, problem.settings.objective, on_cpu=on_cpu
         ):
             for move in line:
                 yield from self.plans([move])
-                if self._lost(move):
+                if self._is_running(move) or self._lost(move):
                     break
 
     def unlikely(self) -> Iterator[Plan]:
@@ -89,10 +99,27 @@ class Openings:
             and max(scores, default=0) < leader.score * (1 - TIE / 2)
         )
 
+    def _is_running(self, move: Point) -> bool:
+        return any(self._made(boot, move) for boot in self._running)
+
     def _shown_by(self, move: Point) -> bool:
-        """A move that ran out of memory is still open, since it can now be placed better."""
-        timed = (t for t in self._standings.trials if t.phase is not Phase.REFERENCE)
-        return any(has_move(self._problem.grid, t, move) for t in timed if not t.lacked_memory)
+        """A move that ran out of memory is still open, since it can now be placed better.
+
+        So is one that won, but on a configuration that another trial has overtaken.
+        """
+        standings = self._standings
+        timed = (t for t in standings.trials if t.phase is not Phase.REFERENCE)
+        made = (t for t in timed if not t.lacked_memory and self._made(t, move))
+        return self._is_running(move) or not all(map(standings.beat_its_rival, made))
+
+    def _made(self, boot: Boot, move: Point) -> bool:
+        grid, rival = self._problem.grid, self._standings.speeds.rival_of(boot)
+        return has_move(grid, boot, move) and not (rival and has_move(grid, rival.trial, move))
+
+
+def _is_better_placed(grid: Grid, candidate: Candidate, other: Candidate) -> bool:
+    packs, packed = (each.choices.get("tensorSplit") == PACKED for each in (candidate, other))
+    return (packs and not packed) or overflow(grid, candidate) < overflow(grid, other)
 
 
 def trades(problem: Problem, centre: Point, trials: Iterable[Trial] = ()) -> list[Point]:

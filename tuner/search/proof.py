@@ -6,7 +6,7 @@ from functools import partial
 from tuner.records import Candidate, Params, Phase, Status, Trial
 from tuner.runners import Orders
 from tuner.search import schedule
-from tuner.search.lab import Lab, Problem
+from tuner.search.lab import Errand, Lab, Problem
 from tuner.search.labels import label_of
 from tuner.search.openings import trades
 from tuner.search.overflow import overflow
@@ -121,7 +121,7 @@ def _validate(
         max_kl=max_kl,
         fill=fill,
     )
-    return lab.run(candidate, Phase.VALIDATE, label, orders)
+    return lab.run(Errand(candidate, Phase.VALIDATE, label, orders))
 
 
 def _failed_proofs(lab: Lab) -> list[Trial]:

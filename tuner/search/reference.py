@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tuner.records import Phase, Probe, Status, Trial
 from tuner.runners import Orders
-from tuner.search.lab import Lab, Problem
+from tuner.search.lab import Errand, Lab, Problem
 from tuner.search.labels import REFERENCE
 from tuner.space.knobs import AUTO, BUILTINS
 
@@ -32,7 +32,8 @@ def reference_for(problem: Problem, lab: Lab, tokens: int, like: Trial) -> Probe
         orders = Orders(
             timed=False, probe_tokens=tokens, last_build=last_build, max_kl=problem.settings.max_kl
         )
-        same = [lab.run(plan, Phase.REFERENCE, REFERENCE, orders)] if plan.worth_a_boot else []
+        errand = Errand(plan, Phase.REFERENCE, REFERENCE, orders)
+        same = [lab.run(errand)] if plan.worth_a_boot else []
     if sound := sound_reference(same[:1]):
         return sound.probe
     fallback = "against the last good build's" if last_build else "for garbage only"

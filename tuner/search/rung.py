@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tuner.placement.planner import Plan
 from tuner.records import Candidate, Phase, Trial
 from tuner.runners import Orders
-from tuner.search.lab import Lab, Problem
+from tuner.search.lab import Errand, Lab, Problem
 from tuner.search.labels import label_of
 from tuner.search.openings import Openings, trades
 from tuner.search.screening import objection
@@ -32,7 +32,7 @@ def climb(problem: Problem, lab: Lab) -> Trial | None:
 
 
 def measure_rung(lab: Lab, candidate: Candidate, label: str) -> Trial:
-    return lab.run(candidate, Phase.RUNG, label, _ORDERS)
+    return lab.run(Errand(candidate, Phase.RUNG, label, _ORDERS))
 
 
 def _plans(problem: Problem, lab: Lab) -> Iterator[Plan]:

@@ -1,9 +1,10 @@
 """Dividing the boots and the time between searching, validating and confirming."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from tuner.records import Phase, Status, Trial
+from tuner.records import Boot, Phase, Status, Trial
 from tuner.search import USUAL_TRIALS
 from tuner.search.lab import Problem
 from tuner.search.standings import Standings
@@ -13,16 +14,18 @@ from tuner.workloads.speed import checked_tokens
 PAIRS_WHEN_LATE, FEWEST_PAIRS, MOST_PAIRS = 2, 3, 7
 _MOST_IN_RESERVE = 0.6
 _SHORTEST_PROBE = 512
+_FEWEST_IN_A_ROW = 2 * FEWEST_PAIRS
+"""However many workers there are, a pair's boots follow one another, as do the looks."""
 _MOST_FOR_FILLS = 0.4
 DEPTH_EXPONENT = 0.25
 """Prefill slows with depth: a prompt 32 times as long takes about 2.4 times as long per token."""
 
 
-def search_boots(trials: Sequence[Trial]) -> int:
+def search_boots(trials: Sequence[Boot]) -> int:
     return sum(trial.phase is Phase.SEARCH for trial in trials)
 
 
-def may_explore(problem: Problem, trials: Sequence[Trial], leader: Trial) -> bool:
+def may_explore(problem: Problem, trials: Sequence[Boot], leader: Trial) -> bool:
     """Whether to go on once the likely openings are spent.
 
     Further boots rarely pay, so that takes a budget above the usual one; and it is kept up for as
@@ -31,6 +34,11 @@ def may_explore(problem: Problem, trials: Sequence[Trial], leader: Trial) -> boo
     spare = problem.settings.trials - USUAL_TRIALS
     since_improvement = search_boots([trial for trial in trials if trial.id > leader.id])
     return spare > 0 and since_improvement < spare + USUAL_TRIALS // 2
+
+
+def has_boots_to_spare(problem: Problem, begun: Sequence[Boot], running: Sequence[Boot]) -> bool:
+    """Whether one is left over, if each that is running wins and has to be built on."""
+    return problem.settings.trials - search_boots(begun) > search_boots(running)
 
 
 def probe_tokens(problem: Problem, like: Trial) -> int:
@@ -79,7 +87,17 @@ def reserve_s(problem: Problem, standings: Standings, budget_s: float) -> float:
     return max(confirm_s(standings) + proof_s, min(ample_s, _MOST_IN_RESERVE * budget_s))
 
 
-def remaining_s(problem: Problem, trials: Sequence[Trial], phase: Phase) -> float | None:
+def elapsed_s(trials: Sequence[Trial]) -> float:
+    """About how long they took, given that workers run side by side."""
+    by_worker: dict[str | None, float] = defaultdict(float)
+    for trial in trials:
+        by_worker[trial.worker] += trial.duration_s
+    return by_worker.pop(None, 0) + max(by_worker.values(), default=0)
+
+
+def remaining_s(
+    problem: Problem, trials: Sequence[Trial], phase: Phase, workers: int
+) -> float | None:
     """How long the rest will take if every boot is used. None until one has worked."""
     timed = [trial for trial in trials if trial.status is Status.OK and trial.samples]
     if not timed:
@@ -87,5 +105,6 @@ def remaining_s(problem: Problem, trials: Sequence[Trial], phase: Phase) -> floa
     boots = max(1, 2 * MOST_PAIRS - sum(trial.phase is Phase.CONFIRM for trial in trials))
     if phase in (Phase.SEARCH, Phase.RECHECK):
         boots += problem.settings.trials - search_boots(trials)
+    boots = min(boots, max(boots // workers, _FEWEST_IN_A_ROW))
     validation_s = check_s(problem, timed[0]) + fill_s(problem, timed[0]) * wants_fill(problem)
     return boots * fmean(t.duration_s for t in timed) + validation_s * (phase is not Phase.CONFIRM)

@@ -1,22 +1,22 @@
 """Each configuration's speed, allowing for a machine that drifts or is disturbed.
 
-Drift shows when the leader is booted again. A neighbour shows in the CPU time that it took.
+Drift shows when a worker boots the leader again. A neighbour shows in the CPU time that it took.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 
 import numpy as np
 
-from tuner.records import Phase, Status, Trial
+from tuner.records import Boot, Phase, Status, Trial
 from tuner.search.lab import Problem
 from tuner.search.overflow import overflow
+from tuner.search.workers import DRIFT, Yardsticks
 from tuner.space.grid import Identity
 
-_DRIFT = 0.06
-"""A configuration that differs from itself by more than this has met another machine."""
 _SUSPICIOUS = 0.85
 _SLOW_BOOTS_BEFORE_A_CONTROL = 2
 _CLIFFS = ("splitMode", "flashAttn", "ctk", "ctv")
@@ -45,32 +45,49 @@ class Speeds:
         self._calm_cores = min(loads, default=0) + max(
             _NEIGHBOUR_CORES, problem.grid.setting.threads / 20
         )
+        timed = [trial for trial in self._trials if trial.status is Status.OK and trial.samples]
+        self.yardsticks = Yardsticks(timed, problem.settings.objective)
         self._boots: dict[Identity, list[Trial]] = {}
         self._firsts: dict[Identity, Trial] = {}
-        self._anchors = {0: 0.0}
-        for trial in self._trials:
-            if trial.status is Status.OK and trial.samples:
-                identity = problem.grid.identity(trial.params)
-                self._firsts.setdefault(identity, trial)
-                boots = self._boots.setdefault(identity, [])
-                if boots and not (self._disturbed(trial) or self._disturbed(boots[-1])):
-                    self._compare(boots, trial)
-                boots.append(trial)
+        self._anchors: dict[str | None, dict[int, float]] = defaultdict(lambda: {0: 0.0})
+        for trial in timed:
+            identity = problem.grid.identity(trial.params)
+            self._firsts.setdefault(identity, trial)
+            boots = self._boots.setdefault(identity, [])
+            if boots and not (self._disturbed(trial) or self._disturbed(boots[-1])):
+                self._compare(boots, trial)
+            boots.append(trial)
+        self.entries = {key: self._entry(t, self._boots[key]) for key, t in self._firsts.items()}
 
-    def entries(self) -> dict[Identity, Entry]:
-        return {key: self._entry(first, self._boots[key]) for key, first in self._firsts.items()}
+    def score(self, trial: Trial) -> float:
+        """As the typical worker would have run it."""
+        handicap = math.exp(self.yardsticks.offset(trial.worker))
+        return trial.score(self._problem.settings.objective) / handicap
 
-    def to_recheck(self, leader: Entry) -> Trial | None:
-        """A loser that may have had bad luck; or the leader, to see if the machine has changed."""
+    def rival_of(self, trial: Boot) -> Entry | None:
+        """The leader that it was built on, where that is recorded."""
+        if trial.built_on is None:
+            return None
+        return next((e for e in self.entries.values() if e.trial.id == trial.built_on), None)
+
+    def control_for(self, worker: str | None, leader: Entry) -> Trial | None:
+        """What this worker should boot again, to see if it has changed."""
+        if self.yardsticks.is_doubtful(worker):
+            return self.yardsticks.of(worker)
+        own = [trial for trial in self._trials if trial.worker == worker]
+        slump = all(self._is_slow(t, leader, _CLIFFS) for t in own[-_SLOW_BOOTS_BEFORE_A_CONTROL:])
+        knows_leader = any(trial.params == leader.trial.params for trial in own)
+        return leader.trial if slump and knows_leader else None
+
+    def unlucky(self, leader: Entry, running: Sequence[Boot]) -> Trial | None:
+        """A loser that may have had bad luck, and has had no second chance."""
         identity = self._problem.grid.identity
-        rechecked = {identity(t.params) for t in self._trials if t.phase is Phase.RECHECK}
-        recent = self._trials[-_SLOW_BOOTS_BEFORE_A_CONTROL:]
-        if all(self._is_slow(trial, leader, _CLIFFS) for trial in recent):
-            return leader.trial
+        boots = (*self._trials, *running)
+        rechecked = {identity(boot.params) for boot in boots if boot.phase is Phase.RECHECK}
         for trial in self._trials:
             first_try = trial.phase in (Phase.BASELINE, Phase.SEARCH) and not trial.status.failed
             open_case = trial is not leader.trial and identity(trial.params) not in rechecked
-            if first_try and open_case and self._was_unlucky(trial, leader):
+            if first_try and open_case and self._was_unlucky(trial, self.rival_of(trial) or leader):
                 return trial
         return None
 
@@ -78,8 +95,8 @@ class Speeds:
         if self._disturbed(trial):
             return True
         if trial.status is Status.PRUNED:
-            later = self._level(trial.id + _SLOW_BOOTS_BEFORE_A_CONTROL)
-            slump = later - self._level(leader.trial.id)
+            later = self._drift(trial.worker, trial.id + _SLOW_BOOTS_BEFORE_A_CONTROL)
+            slump = later - self._drift(trial.worker, leader.trial.id)
             return trial.id > leader.trial.id and slump < math.log(_SUSPICIOUS)
         # Few knobs slow decode and prefill alike, but a neighbour does.
         read_slowly = trial.prefill_tps < _SUSPICIOUS * leader.latest.prefill_tps
@@ -90,7 +107,11 @@ class Speeds:
 
     def _is_slow(self, trial: Trial, leader: Entry, excuses: Sequence[str]) -> bool:
         """Whether it was much slower than the leader, though alike in the excusing knobs."""
-        if trial.phase is not Phase.SEARCH or trial.id < leader.latest.id or trial.status.failed:
+        if trial.built_on is None:
+            comparable = trial.id >= leader.latest.id
+        else:
+            comparable = trial.built_on == leader.trial.id
+        if trial.phase is not Phase.SEARCH or not comparable or trial.status.failed:
             return False
         effect, leaders = (self._problem.grid.effect(t.params) for t in (trial, leader.trial))
         if any(effect.get(name) != leaders.get(name) for name in excuses):
@@ -100,34 +121,41 @@ class Speeds:
 
     def _entry(self, first: Trial, boots: Sequence[Trial]) -> Entry:
         calm = [boot for boot in boots if not self._disturbed(boot)] or boots
-        objective = self._problem.settings.objective
-        level = fmean([self._level(boot.id) for boot in calm])
-        figures = zip(
-            *((boot.score(objective), boot.decode_tps, boot.prefill_tps) for boot in calm),
-            strict=True,
-        )
-        means = (math.prod(each) ** (1 / len(calm)) / math.exp(level) for each in figures)
-        return Entry(first, calm[-1], *means)
+        by_worker: dict[str | None, list[list[float]]] = defaultdict(list)
+        for boot in calm:
+            by_worker[boot.worker].append(self._log_speeds(boot))
+        means = [map(fmean, zip(*own, strict=True)) for own in by_worker.values()]
+        # The median, so that one worker's burst does not sink it.
+        speeds = (math.exp(median(each)) for each in zip(*means, strict=True))
+        return Entry(first, calm[-1], *speeds)
+
+    def _log_speeds(self, boot: Trial) -> list[float]:
+        level = self.yardsticks.offset(boot.worker) + self._drift(boot.worker, boot.id)
+        speeds = (boot.score(self._problem.settings.objective), boot.decode_tps, boot.prefill_tps)
+        return [math.log(speed) - level for speed in speeds]
 
     def _compare(self, earlier: list[Trial], later: Trial) -> None:
-        """Learn from a configuration's boot what the machine has done since its last."""
-        level, change = self._level(earlier[-1].id), self._change(earlier[-1], later)
-        if change > _DRIFT and level >= 0:  # Machines do not speed up: that boot met a burst.
-            earlier.clear()
-            return
-        self._anchors.setdefault(earlier[-1].id, level)
-        self._anchors[later.id] = level + (change if abs(change) > _DRIFT else 0)
+        """Learn from a configuration's boot what its worker has done since the last."""
+        own = [boot for boot in earlier if boot.worker == later.worker]
+        last = (own or earlier)[-1]
+        level, change = self._drift(last.worker, last.id), self._change(last, later)
+        if change > DRIFT and level >= 0:  # Machines do not speed up: that boot met a burst.
+            earlier[:] = [boot for boot in earlier if boot.worker != last.worker]
+        elif own:
+            anchors = self._anchors[later.worker]
+            anchors.setdefault(last.id, level)
+            anchors[later.id] = level + (change if abs(change) > DRIFT else 0)
 
-    def _level(self, trial_id: int) -> float:
-        """The machine's log speed at a trial, against its speed at the start."""
-        if not any(self._anchors.values()):
+    def _drift(self, worker: str | None, trial_id: int) -> float:
+        """The worker's log speed at a trial, against its speed at the start."""
+        anchors = self._anchors[worker]
+        if not any(anchors.values()):
             return 0
-        ids = sorted(self._anchors)
-        return float(np.interp(trial_id, ids, [self._anchors[each] for each in ids]))
+        ids = sorted(anchors)
+        return float(np.interp(trial_id, ids, [anchors[each] for each in ids]))
 
     def _change(self, earlier: Trial, later: Trial) -> float:
-        objective = self._problem.settings.objective
-        return math.log(later.score(objective) / earlier.score(objective))
+        return math.log(self.score(later) / self.score(earlier))
 
     def _disturbed(self, trial: Trial) -> bool:
         return (trial.other_cpu_cores or 0) > self._calm_cores

@@ -1,11 +1,12 @@
 """Who is ahead, given the trials so far."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 from tuner.records import Objective, Params, Phase, Trial
 from tuner.search.lab import Problem
 from tuner.search.speeds import Entry, Speeds
+from tuner.search.workers import DRIFT
 from tuner.space.grid import Grid
 from tuner.space.knobs import kv_bits, precision_of
 from tuner.stats import scatter
@@ -16,6 +17,7 @@ SECOND_TIE = 0.05
 """For the speed that breaks a tie. Wider, because a boot times its prefill only once."""
 _HEADROOM_TIE_MIB = 256
 _LEAD_IN_DEVIATIONS = 2
+_MOST_CONTENDERS = 4
 
 
 class Standings:
@@ -35,7 +37,7 @@ class Standings:
         refusals = [trial for trial in trials if trial.refused]
         self.entries = {
             identity: entry
-            for identity, entry in self.speeds.entries().items()
+            for identity, entry in self.speeds.entries.items()
             if identity not in unreliable
             and not refusal_of(entry.trial.params, grid, refusals)
             and (identity in baselines or eligible(entry.trial))
@@ -45,11 +47,7 @@ class Standings:
 
     @cached_property
     def leader(self) -> Entry | None:
-        tied = [entry for entry in self.entries.values() if not self.sacrifices_prefill(entry)]
-        tied = _near_best(tied, lambda entry: entry.score, TIE)
-        tied = _near_best(tied, self.second_speed, SECOND_TIE)
-        tied = _near_best(tied, lambda entry: entry.score, TIE / 2)
-        return min(tied, key=self._tie_break, default=None)
+        return self._best_of(self.entries.values())
 
     @property
     def finalist(self) -> Entry | None:
@@ -62,6 +60,21 @@ class Standings:
         faster = leader.score >= (1 + max(TIE, noise)) * baseline.score
         reads_faster = leader.prefill_tps >= (1 + SECOND_TIE + noise) * baseline.prefill_tps
         return leader if faster or (reads_faster and self._for_decode) else baseline
+
+    def contenders(self) -> list[Entry]:
+        """The leader and those that its worker's luck may have put behind it, if there are any."""
+        if not (leader := self.leader):
+            return []
+        allowed = (entry for entry in self.entries.values() if not self.sacrifices_prefill(entry))
+        close = [e for e in allowed if e is not leader and e.score >= (1 - DRIFT) * leader.score]
+        close.sort(key=lambda entry: -entry.score)
+        return [leader, *close][:_MOST_CONTENDERS] if close else []
+
+    def beat_its_rival(self, trial: Trial) -> bool:
+        """Whether it would have taken the lead, had the one that it was built on still held it."""
+        entry = self.entries.get(self._problem.grid.identity(trial.params))
+        rival = self.speeds.rival_of(trial)
+        return bool(entry and rival and self._best_of([rival, entry]) is entry)
 
     def second_speed(self, entry: Entry) -> float:
         for_prefill = self._problem.settings.objective is Objective.PREFILL
@@ -81,6 +94,13 @@ class Standings:
         if fastest and self.leader and self.sacrifices_prefill(fastest):
             return fastest if fastest.score > (1 + TIE) * self.leader.score else None
         return None
+
+    def _best_of(self, entries: Iterable[Entry]) -> Entry | None:
+        tied = [entry for entry in entries if not self.sacrifices_prefill(entry)]
+        tied = _near_best(tied, lambda entry: entry.score, TIE)
+        tied = _near_best(tied, self.second_speed, SECOND_TIE)
+        tied = _near_best(tied, lambda entry: entry.score, TIE / 2)
+        return min(tied, key=self._tie_break, default=None)
 
     def _tie_break(self, entry: Entry) -> tuple[float, int, int, float]:
         """KV precision, then headroom, then the fewest departures from the defaults."""

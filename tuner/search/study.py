@@ -19,7 +19,7 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
 class Study:
-    def __init__(self, grid: Grid, settings: Settings, trials: Sequence[Trial]) -> None:
+    def __init__(self, grid: Grid, settings: Settings, seed: int) -> None:
         self._grid = grid
         self._settings = settings
         self._values = {name: _ordered(values) for name, values in grid.choices.items()}
@@ -33,14 +33,25 @@ class Study:
         self.optuna = optuna.create_study(
             direction="maximize",
             # The openings take the place of the random trials with which TPE would start.
-            sampler=optuna.samplers.TPESampler(
-                n_startup_trials=0, seed=(settings.seed + len(trials)) % 2**32
-            ),
+            sampler=optuna.samplers.TPESampler(n_startup_trials=0, seed=seed % 2**32),
             pruner=optuna.pruners.ThresholdPruner(lower=SLOWEST_PACE),
         )
+        self._open: dict[int, optuna.Trial] = {}
+        self._told: set[int] = set()
+
+    def learn(self, trials: Sequence[Trial], score: Callable[[Trial], float]) -> None:
+        """From those of the trials that it has not seen end."""
         for trial in trials:
-            if trial.phase in (Phase.BASELINE, Phase.SEARCH, Phase.RECHECK):
-                self._tell(self._ask_for(trial.choices), trial)
+            searched = trial.phase in (Phase.BASELINE, Phase.SEARCH, Phase.RECHECK)
+            if searched and trial.id not in self._told:
+                self._told.add(trial.id)
+                handle = self._open.pop(trial.id, None) or self._ask_for(trial.choices)
+                # TPE learns nothing from a FAIL, so a failure is pruned and breaks a constraint.
+                handle.set_constraint("works", float(trial.status.failed))
+                if trial.status is Status.OK:
+                    self.optuna.tell(handle, score(trial))
+                else:
+                    self.optuna.tell(handle, state=TrialState.PRUNED)
 
     def suggest(self) -> Point:
         """The sampler's choice. It may be invalid or a repeat, so it is not yet a trial."""
@@ -48,30 +59,31 @@ class Study:
         self.optuna.tell(suggestion, state=TrialState.FAIL)  # The one state that TPE ignores.
         return {name: self._values[name][index] for name, index in suggestion.params.items()}
 
-    def run(self, choices: Params, leader: Trial | None, measure: Callable[[Watch], Trial]) -> None:
-        """Measure a point as a trial of the study, whose pruner may stop it."""
+    def start(
+        self,
+        choices: Params,
+        leader: Trial | None,
+        launch: Callable[[Watch], int],
+        handicap: float = 1,
+    ) -> None:
+        """Launch a point as a trial of the study, whose pruner may stop it.
+
+        `handicap` is the speed of its worker, as a share of that of the leader's.
+        """
         handle, steps = self._ask_for(choices), count()
 
         def watch(progress: Progress) -> str | None:
             if not leader or (share := pace(progress, leader, self._settings)) is None:
                 return None
-            handle.report(share, next(steps))
+            handle.report(share / handicap, next(steps))
             return slowness(progress, leader) if handle.should_prune() else None
 
-        self._tell(handle, measure(watch))
+        self._open[launch(watch)] = handle
 
     def _ask_for(self, choices: Params) -> optuna.Trial:
         point = self._grid.point_of(choices)
         self.optuna.enqueue_trial({k: self._values[k].index(v) for k, v in point.items()})
         return self.optuna.ask({name: self._distributions[name] for name in point})
-
-    def _tell(self, handle: optuna.Trial, trial: Trial) -> None:
-        # TPE learns nothing from a FAIL, so a failure is a pruned trial that broke a constraint.
-        handle.set_constraint("works", float(trial.status.failed))
-        if trial.status is Status.OK:
-            self.optuna.tell(handle, trial.score(self._settings.objective))
-        else:
-            self.optuna.tell(handle, state=TrialState.PRUNED)
 
 
 def _ordered(values: Sequence[Value | None]) -> list[Value | None]:

@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from tuner.placement.planner import Plan
-from tuner.records import Phase, Status, Trial
-from tuner.runners import Orders
+from tuner.records import Phase, Status, Trial, first_tune_s
 from tuner.search import USUAL_TRIALS, schedule
 from tuner.search.explore import explore, measure_plan
-from tuner.search.lab import Lab, Past, Problem
+from tuner.search.lab import Errand, Lab, Past, Problem
 from tuner.search.labels import CURRENT
 from tuner.search.moves import likely_lines
 from tuner.search.openings import Openings, has_move
@@ -42,7 +41,7 @@ def search_again(problem: Problem, lab: Lab) -> None:
 
 def _still_holds(problem: Problem, lab: Lab, past: Past) -> bool:
     plan = problem.planner.assess(past.params, past.choices)
-    trial = lab.run(plan, Phase.BASELINE, CURRENT, Orders())
+    trial = lab.run(Errand(plan, Phase.BASELINE, CURRENT))
     if trial.status is not Status.OK or not prove(problem, lab, trial):
         return False
     return not is_clearly_slower([trial.score(problem.settings.objective)], past.scores)
@@ -51,7 +50,7 @@ def _still_holds(problem: Problem, lab: Lab, past: Past) -> bool:
 def _probe(problem: Problem, lab: Lab, past: Past) -> None:
     """Whatever is new gets a boot. Old rivals take turns over the nights, as time allows."""
     current = lab.trials[0]
-    first_s = sum(trial.duration_s for trial in past.trials if trial.round == 1)
+    first_s = first_tune_s(past.trials)
     most = min(_MOST_PROBES, problem.settings.trials)
     for plan, is_new in _challengers(problem, lab, past, current):
         boots = schedule.search_boots(lab.trials)

@@ -76,7 +76,7 @@ class Setting:
         return [AUTO, PACKED] if name == "tensorSplit" and unlike else [AUTO]
 
     def _gpu_subsets(self) -> list[str]:
-        """Fewer GPUs, to spare transfers or a slow card; and unlike cards in reverse."""
+        """Fewer GPUs, to spare transfers or a slow card or network; and unlike cards in reverse."""
         gpus = self.gpus
         largest_first = sorted(gpus, key=lambda gpu: -self.room_of(gpu))
         subsets = [largest_first[:count] for count in (1, 2, 4, len(gpus) - 1) if count < len(gpus)]
@@ -84,6 +84,8 @@ class Setting:
         if len(kinds) > 1:
             subsets += [[gpu for gpu in gpus if gpu.device.description == kind] for kind in kinds]
             subsets.append(list(reversed(gpus)))
+        if 0 < len(local := [gpu for gpu in gpus if not gpu.device.rpc]) < len(gpus):
+            subsets.insert(0, local)
         return list(
             dict.fromkeys(",".join(str(gpu.number) for gpu in subset) for subset in subsets)
         )

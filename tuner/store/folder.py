@@ -4,16 +4,18 @@ import contextlib
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from threading import RLock
 
 from filelock import FileLock, Timeout
 
 from tuner import system
 from tuner.accounts import lesser_owner
 from tuner.errors import BadInput
-from tuner.records import Boot, Final, Job, Manifest, Record, Texts, Trial
+from tuner.records import Boot, Final, Job, Manifest, Record, Rung, Texts, Trial
 from tuner.space.files import dump_space
 from tuner.space.knobs import Space
 from tuner.store.files import append_trial, read_record, recover_trials, replace_file, write_record
+from tuner.store.paths import log_of
 from tuner.store.results import ResultsLog
 from tuner.store.stored import CHECK_TEXT, JOURNAL, MANIFEST, PROMPTS, StoredRun, read_manifest
 
@@ -30,21 +32,29 @@ class InFlight(Record):
 
 
 class RunFolder(StoredRun):
-    """A run whose lock we hold."""
+    """A run whose lock we hold. Several models may be tuned in it at once, each by a thread."""
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         super().__init__(path, manifest)
         self.logs.mkdir(exist_ok=True)
         self._log = ResultsLog(manifest.jobs)
         self.trials, self.was_torn = recover_trials(path / JOURNAL)
+        self._writing = RLock()
+        self._last_taken = 0
 
     def next_id(self) -> int:
         return max((trial.id for trial in self.trials), default=0) + 1
 
+    def take_id(self) -> int:
+        with self._writing:
+            self._last_taken = max(self._last_taken + 1, self.next_id())
+            return self._last_taken
+
     def add(self, trial: Trial) -> None:
-        append_trial(self.path / JOURNAL, trial)
-        self.trials.append(trial)
-        self.write_results()
+        with self._writing:
+            append_trial(self.path / JOURNAL, trial)
+            self.trials.append(trial)
+            self.write_results()
 
     def finish(self, job: Job, final: Final) -> None:
         path = self.file_for(job, "final.json")
@@ -54,9 +64,17 @@ class RunFolder(StoredRun):
         write_record(path, final)
         self.write_results()
 
+    def add_rung(self, row: Rung) -> None:
+        order = [(job.rung_of, job.ctx) for job in self.manifest.jobs]
+        with self._writing:
+            done = self.rungs()
+            rows = sorted([*done.rows, row], key=lambda each: order.index((each.model, each.ctx)))
+            write_record(self.ladder, done.model_copy(update={"rows": rows}))
+
     def write_results(self) -> None:
-        text = self._log.text(self.current_trials(), self.finals())
-        replace_file(self.path / "results.json", text)
+        with self._writing:
+            text = self._log.text(self.current_trials(), self.finals())
+            replace_file(self.path / "results.json", text)
 
     def begin_retune(self) -> int:
         """Returns the new round's number. Old logs go, but not those behind a FINAL."""
@@ -65,7 +83,7 @@ class RunFolder(StoredRun):
         kept = {final.round for final in self.finals()}
         for trial in self.trials:
             if trial.round <= latest + 1 - _ROUNDS_WITH_LOGS and trial.round not in kept:
-                (self.logs / f"{trial.id:04}.log").unlink(missing_ok=True)
+                log_of(self.logs, trial.id).unlink(missing_ok=True)
         return latest + 1
 
     def end_retune(self, manifest: Manifest) -> None:

@@ -1,4 +1,4 @@
-"""Where a new run goes."""
+"""Where a new run goes, and a trial's log."""
 
 import re
 from datetime import datetime
@@ -11,3 +11,7 @@ def default_path(name: str) -> Path:
     stem = f"{plain}-{datetime.now().astimezone():%Y%m%d-%H%M%S}"
     paths = (Path("runs", f"{stem}-{number}" if number > 1 else stem) for number in count(1))
     return next(path for path in paths if not path.exists())
+
+
+def log_of(logs: Path, trial_id: int) -> Path:
+    return logs / f"{trial_id:04}.log"

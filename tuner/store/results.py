@@ -39,16 +39,18 @@ def summarise(boots: Sequence[Trial], label: str) -> Result:
         ram_mib=max(boot.ram_mib or 0 for boot in boots) or None,
         status=first.status,
         trials=[boot.id for boot in boots],
+        workers=list(dict.fromkeys(boot.worker for boot in boots if boot.worker)),
     )
 
 
-def peak_vram(boots: Sequence[Trial]) -> tuple[list[dict[str, int | None]], int | None]:
+def peak_vram(boots: Sequence[Trial]) -> tuple[list[dict[str, int | str | None]], int | None]:
     """Each GPU's highest figure in any of the boots, and their sum if all are known."""
     by_gpu = zip(*(boot.vram for boot in boots), strict=True)
     peaks = [max(seen, key=lambda peak: peak.used or 0) for seen in by_gpu]
     known = [peak.used for peak in peaks if peak.used is not None]
     total = sum(known) if peaks and len(known) == len(peaks) else None
-    return [{"gpu": peak.gpu, "used": peak.used, "total": peak.total} for peak in peaks], total
+    keys = {"gpu", "used", "total"}
+    return [peak.model_dump(include=keys | {"rpc"} if peak.rpc else keys) for peak in peaks], total
 
 
 def _mean(figures: Iterable[float | None], digits: int = 2) -> float | None:

@@ -11,6 +11,7 @@ from tuner.search.lab import Problem
 from tuner.search.openings import trades
 from tuner.space.knobs import AUTO, Knob, Space
 from tuner.store.folder import RunFolder
+from tuner.store.paths import log_of
 from tuner.workflows.inspection import Site
 from tuner.workflows.preparation import Prepared, prepare
 
@@ -30,7 +31,7 @@ def explain_failure(site: Site, prepared: Prepared, folder: RunFolder) -> TuneEr
     failed = [trial for trial in trials if trial.status.failed]
     cause = f"No configuration of {job.model} works."
     if failed:
-        log = folder.logs / f"{failed[-1].id:04}.log"
+        log = log_of(folder.logs, failed[-1].id)
         cause += f" Trial {failed[-1].id}: {str(failed[-1].cause).rstrip('.')} (see {log})."
     if any((t.kl_from_last_build or 0) > site.manifest.request.max_kl for t in failed[-1:]):
         remedy = (

@@ -8,10 +8,9 @@ from tuner import system
 from tuner.errors import BadInput
 from tuner.gpu import nvidia
 from tuner.gpu.selection import find_cards
-from tuner.gpu.userland import driver_versions
-from tuner.llamacpp.fingerprints import is_unchanged, other_inputs, short_hash
+from tuner.llamacpp.fingerprints import changed_surroundings, is_unchanged, short_hash
 from tuner.llamacpp.model import Model, read_model
-from tuner.records import Gpu, Hardware, Job, Manifest
+from tuner.records import Gpu, Hardware, Job
 from tuner.store.stored import StoredRun
 from tuner.units import MIB
 
@@ -25,18 +24,7 @@ def changes_in(run: StoredRun) -> list[str]:
     present = [gpu for gpu in manifest.hardware.gpus if gpu.card in cards]
     if describe_hardware(present).fingerprint != manifest.hardware.fingerprint:
         changed.append("the hardware or its driver")
-    then, now = (
-        {name: text.partition(" ")[0] for name, text in each.surroundings.items()}
-        for each in (manifest, with_surroundings(manifest))
-    )
-    return changed + [name for name in then | now if then.get(name) != now.get(name)]
-
-
-def with_surroundings(manifest: Manifest) -> Manifest:
-    drivers = driver_versions(manifest.hardware.gpus, manifest.launch.env)
-    found = other_inputs(manifest)
-    found |= {name: short_hash([version]) for name, version in drivers.items()}
-    return manifest.model_copy(update={"surroundings": found})
+    return changed + changed_surroundings(manifest)
 
 
 def describe_hardware(gpus: list[Gpu]) -> Hardware:

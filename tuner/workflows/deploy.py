@@ -10,7 +10,7 @@ from tuner.exports.served import Serving, served
 from tuner.exports.systemd import service_unit
 from tuner.launches.unit import service_settings
 from tuner.progress import Listener
-from tuner.records import Final
+from tuner.records import Final, first_tune_s
 from tuner.services.install import File, Installation
 from tuner.services.systemctl import find_service
 from tuner.services.timer import NightlyJob, Schedule, check_calendar
@@ -107,5 +107,5 @@ def _new_unit(
 
 
 def _schedule(run: StoredRun, request: DeployRequest) -> Schedule:
-    first_s = sum(trial.duration_s for trial in run.trials if trial.round == 1)
-    return Schedule(request.at, request.idle_s, request.time_s or max(_LEAST_CAP_S, 2 * first_s))
+    usual_s = max(_LEAST_CAP_S, 2 * first_tune_s(run.trials))
+    return Schedule(request.at, request.idle_s, request.time_s or usual_s)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import islice
 
-from tuner.gpu.occupancy import check_neighbours
+from tuner.gpu.occupancy import check_cpu, check_neighbours
 from tuner.llamacpp.flags import with_derived
 from tuner.placement.planner import Plan
 from tuner.progress import Listener
@@ -13,9 +13,11 @@ from tuner.search.openings import Openings, baseline_plan
 from tuner.search.screening import REPEAT, objection
 from tuner.search.standings import Standings
 from tuner.workflows.advice import memory_advice
-from tuner.workflows.inspection import inspect
+from tuner.workflows.hardware import cluster, exclusive_hardware
+from tuner.workflows.inspection import Site, inspect
 from tuner.workflows.preparation import Prepared, choose_space, prepare
 from tuner.workflows.request import Request
+from tuner.workflows.wishes import Wishes
 
 _PLACEMENT_OPENINGS = 4
 """The first few openings are the ones that change how much fits."""
@@ -33,7 +35,18 @@ class DryRun:
 
 def dry_run(request: Request, listener: Listener) -> DryRun:
     site, wishes = inspect(request, listener)
+    if request.ray:
+        with (
+            cluster(request.ray),
+            exclusive_hardware(site, listener, allow_busy=True, ray=request.ray) as site,
+        ):
+            return _plan(site, wishes, listener)
     check_neighbours(site.manifest.hardware.gpus, site.cards, listener, allow_busy=True)
+    check_cpu(listener)
+    return _plan(site, wishes, listener)
+
+
+def _plan(site: Site, wishes: Wishes, listener: Listener) -> DryRun:
     previews, advice = [], {}
     for job in site.manifest.jobs:
         space = choose_space(site, job, wishes)

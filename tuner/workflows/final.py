@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from tuner.records import Final, Objective, Server, Trial
+from tuner.records import Final, Objective, Trial
 from tuner.search.confirm import Outcome
-from tuner.search.lab import Problem
 from tuner.search.labels import BASELINE, FINAL
 from tuner.search.reference import sound_reference
 from tuner.search.standings import Standings
 from tuner.store.results import peak_vram, summarise
+from tuner.workflows.preparation import Prepared
 
 
-def final_record(
-    problem: Problem, server: Server, outcome: Outcome, trials: Sequence[Trial]
-) -> Final:
+def final_record(prepared: Prepared, outcome: Outcome, trials: Sequence[Trial]) -> Final:
+    problem, renderer = prepared.problem, prepared.renderer
     job, objective = problem.job, problem.settings.objective
     held_back = Standings(problem, trials).held_back()
     boots, proof = outcome.boots, outcome.proof
@@ -23,10 +22,12 @@ def final_record(
         fields["vram"], fields["vram_total"] = peak_vram([*boots, proof])
     reference = sound_reference(trials) or (problem.past.reference if problem.past else None)
     at_depth = proof.full_context if proof else None
+    # A worker's own launch names its devices, where FINAL's must name this machine's.
+    first, params = boots[0], boots[0].params
     return Final(
         **fields,
-        command=boots[0].command,
-        env=boots[0].env,
+        command=renderer.command(params) if first.worker else first.command,
+        env=renderer.env(params) if first.worker else first.env,
         validated_ctx=job.ctx if at_depth else None,
         full_context_tps=round(at_depth.decode_tps, 2) if at_depth else None,
         verdict=outcome.verdict,
@@ -38,8 +39,8 @@ def final_record(
         prefill_gain=outcome.gains.get(Objective.PREFILL),
         could_have_missed=outcome.could_have_missed,
         held_back=summarise([held_back.trial], held_back.trial.label) if held_back else None,
-        round=boots[0].round,
+        round=first.round,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
-        server_version=server.version,
+        server_version=renderer.build.server.version,
         reference_trial=reference.id if reference else None,
     )

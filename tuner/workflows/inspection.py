@@ -3,19 +3,23 @@
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from tuner.errors import BadInput
 from tuner.gpu.card import Card
+from tuner.gpu.remote import with_remote
 from tuner.gpu.selection import find_cards, select_gpus
 from tuner.llamacpp.build import Build, find_server, probe_build
-from tuner.llamacpp.devices import ServerView
+from tuner.llamacpp.devices import ServerView, list_devices
 from tuner.llamacpp.environment import inherit_environment
+from tuner.llamacpp.fingerprints import with_surroundings
 from tuner.llamacpp.model import Model, read_model
 from tuner.progress import Listener
 from tuner.records import Gpu, Launch, Manifest, Texts
+from tuner.runners.crew import Crew
 from tuner.space.files import load_space
-from tuner.workflows.changes import describe_hardware, with_surroundings
+from tuner.workflows.changes import describe_hardware
 from tuner.workflows.downloads import provide_server
 from tuner.workflows.jobs import jobs_for, named, settings_for
 from tuner.workflows.request import Request
@@ -31,6 +35,8 @@ class Site:
     build: Build
     models: dict[str, Model]
     cards: dict[str, Card]
+    crew: Crew | None = None
+    """The workers, if the trials are not run by this process."""
 
 
 def inspect(request: Request, listener: Listener) -> tuple[Site, Wishes]:
@@ -49,7 +55,7 @@ def inspect(request: Request, listener: Listener) -> tuple[Site, Wishes]:
     models = named(given or [_read(path) for path in wishes.request.models])
     draft = _read(wishes.request.draft) if wishes.request.draft else None
     cards = find_cards()
-    gpus, env = _choose_gpus(wishes, ServerView(build), inherited, cards, listener)
+    gpus, env = _choose_gpus(wishes, build, inherited, cards, listener)
     jobs = [job for name, model in models.items() for job in jobs_for(name, model, wishes, draft)]
     manifest = Manifest(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -60,6 +66,7 @@ def inspect(request: Request, listener: Listener) -> tuple[Site, Wishes]:
             serving_flags=wishes.serving_flags,
             env=env,
             unset_env=unset + [name for name in inherited if name not in env],
+            rpc=wishes.request.rpc,
         ),
         server=build.server,
         hardware=describe_hardware(gpus),
@@ -70,15 +77,34 @@ def inspect(request: Request, listener: Listener) -> tuple[Site, Wishes]:
 
 
 def _choose_gpus(
-    wishes: Wishes, view: ServerView, env: dict[str, str], cards: list[Card], listener: Listener
+    wishes: Wishes, build: Build, env: dict[str, str], cards: list[Card], listener: Listener
 ) -> tuple[list[Gpu], dict[str, str]]:
     """A baseline's -ts and -mg count devices in the server's own order, so that order is kept."""
     wanted, baseline = wishes.request.gpus, wishes.baseline
     as_launched = bool(wishes.request.baseline) and wanted in ("all", baseline.devices)
-    gpus, env = select_gpus(wanted, view, env, cards, listener, server_order=as_launched)
+    rpc = wishes.request.rpc
+    check_spreadable(rpc, wishes.request.ray)
+    remote = [device for device in list_devices(build, env, rpc) if device.rpc] if rpc else []
+    select_local = partial(
+        select_gpus,
+        view=ServerView(build),
+        env=env,
+        cards=cards,
+        listener=Listener() if remote else listener,  # It would say that we tune on the CPU.
+        server_order=as_launched,
+    )
+    gpus, env = with_remote(wanted, remote, select_local)
     if as_launched and wishes.baseline_params.get("splitMode") == "none":
         gpus = gpus[baseline.main_gpu :][:1] or gpus  # The others are kept for something else.
     return gpus, env
+
+
+def check_spreadable(rpc: list[str], ray: str | None) -> None:
+    if rpc and ray:
+        raise BadInput(
+            "An RPC server takes one client at a time, so --ray could not spread the trials.",
+            "Leave out --ray.",
+        )
 
 
 def _read(path: Path) -> Model:

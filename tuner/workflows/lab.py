@@ -1,70 +1,79 @@
 """The search's lab in a real run: every trial goes through the run folder."""
 
+import math
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tuner.errors import TuneError
 from tuner.llamacpp.fingerprints import is_unchanged
 from tuner.llamacpp.flags import with_derived
 from tuner.progress import Listener
-from tuner.records import Boot, Candidate, Phase, Trial
+from tuner.records import Boot, Phase, Trial, Worker
 from tuner.runners import Orders, Runner
-from tuner.search.schedule import remaining_s
+from tuner.search.lab import Errand, Lab
+from tuner.search.schedule import elapsed_s, remaining_s
 from tuner.search.standings import Standings
 from tuner.store.folder import RunFolder
 from tuner.workflows.preparation import Prepared
 
 
-class RecordingLab:
-    def __init__(
-        self,
-        prepared: Prepared,
-        runner: Runner,
-        folder: RunFolder,
-        seconds_left: float,
-        listener: Listener,
-        later_s: float | None = None,
-    ) -> None:
-        """`later_s` is what a ladder expects to take from now on."""
-        self._problem = prepared.problem
-        self._renderer = prepared.renderer
-        self._round = prepared.round
-        self._runner = runner
-        self._ladder_ends = None if later_s is None else time.monotonic() + later_s
-        self._folder = folder
-        self._deadline = time.monotonic() + seconds_left
-        self.listener = listener
-        self.budget_s = seconds_left + sum(trial.duration_s for trial in self.trials)
+@dataclass(frozen=True)
+class Slot:
+    """One model's place in a run."""
 
-    @property
-    def trials(self) -> Sequence[Trial]:
+    prepared: Prepared
+    folder: RunFolder
+    listener: Listener
+    seconds: float
+    """Its share of --time."""
+    later_s: float | None
+    """What a ladder expects to take from now on."""
+
+
+class RecordingLab(Lab):
+    def __init__(self, slot: Slot) -> None:
+        self._problem = slot.prepared.problem
+        self._renderer = slot.prepared.renderer
+        self._round = slot.prepared.round
+        self._folder = slot.folder
+        self._ladder_ends = None if slot.later_s is None else time.monotonic() + slot.later_s
+        self._deadline = time.monotonic() + slot.seconds
+        self.listener = slot.listener
+        self.budget_s = slot.seconds + elapsed_s(self.finished())
+
+    def finished(self) -> Sequence[Trial]:
         return self._folder.trials_of(self._problem.job, self._round)
 
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
-    def run(self, candidate: Candidate, phase: Phase, label: str, orders: Orders) -> Trial:
-        boot = Boot(
-            id=self._folder.next_id(),
+    def _boot(self, errand: Errand, worker: Worker) -> Boot:
+        candidate = errand.candidate
+        return Boot(
+            build=self._unchanged_build(),
+            id=self._folder.take_id(),
             model=self._problem.job.model,
             round=self._round,
-            phase=phase,
-            label=label,
+            phase=errand.phase,
+            label=errand.label,
             params=with_derived(candidate.params),
             choices=candidate.choices,
             estimate=candidate.estimate,
             predicted_vram_mib=candidate.predicted_vram_mib,
-            build=self._unchanged_build(),
             command=self._renderer.command(candidate.params),
             env=self._renderer.env(candidate.params),
+            worker=worker.name,
+            built_on=errand.built_on,
         )
-        expected_s = remaining_s(self._problem, self.trials, phase)
+
+    def _expected_s(self, phase: Phase) -> float:
+        expected_s = remaining_s(self._problem, self.trials, phase, len(self.team()))
         if self._ladder_ends is not None:
             expected_s = max(0, self._ladder_ends - time.monotonic())
-        self.listener.trial_started(boot, min(self.seconds_left(), expected_s or float("inf")))
-        with self._folder.in_flight(boot):
-            trial = self._runner.measure(boot, orders)
-            self._folder.add(trial)
+        return min(self.seconds_left(), expected_s or math.inf)
+
+    def _announce(self, trial: Trial) -> Trial:
         leader = Standings(self._problem, self.trials).leader
         self.listener.trial_finished(trial, leader.trial if leader else None)
         return trial
@@ -78,3 +87,31 @@ class RecordingLab:
                 "Start a new run, or put the earlier build back and resume this one.",
             )
         return server.fingerprint
+
+
+class LocalLab(RecordingLab):
+    """Its one trial runs while it is waited for, in the thread that a signal interrupts."""
+
+    def __init__(self, slot: Slot, runner: Runner) -> None:
+        super().__init__(slot)
+        self._runner = runner
+        self._started: list[tuple[Boot, Orders]] = []
+
+    def team(self) -> list[Worker]:
+        return [Worker()]
+
+    def running(self) -> list[Boot]:
+        return [boot for boot, _ in self._started]
+
+    def start(self, errand: Errand, worker: Worker) -> int:
+        boot = self._boot(errand, worker)
+        self._started.append((boot, errand.orders))
+        return boot.id
+
+    def wait(self) -> Trial:
+        boot, orders = self._started.pop()
+        self.listener.trial_started(boot, self._expected_s(boot.phase))
+        with self._folder.in_flight(boot):
+            trial = self._runner.measure(boot, orders)
+            self._folder.add(trial)
+        return self._announce(trial)

@@ -12,17 +12,16 @@ from tuner.search.explore import explore
 from tuner.search.lab import Lab
 from tuner.search.rung import climb, measure_rung
 from tuner.search.schedule import DEPTH_EXPONENT
-from tuner.store.files import write_record
-from tuner.store.folder import RunFolder, run_command
+from tuner.store.folder import RunFolder
 from tuner.store.rungs import failed_rung, rung_of
 from tuner.workflows.advice import explain_failure
 from tuner.workflows.final import final_record
 from tuner.workflows.inspection import Site
-from tuner.workflows.lab import RecordingLab
 from tuner.workflows.preparation import Prepared
 from tuner.workflows.report import leave_report
 from tuner.workflows.request import Request
-from tuner.workflows.tune import new_run, resumable, runner_for
+from tuner.workflows.sharing import Agenda
+from tuner.workflows.tune import new_run, resumable
 
 
 @dataclass(frozen=True)
@@ -37,15 +36,12 @@ def ladder(request: Request, listener: Listener) -> Climbed:
 
 
 def climb_all(site: Site, rungs: list[Prepared], folder: RunFolder, listener: Listener) -> Climbed:
-    listener.run_started(folder.path, run_command("resume", folder.path))
-    with resumable(folder):
-        for position, prepared in enumerate(rungs):
-            listener.job_started(site.manifest, prepared.problem.job)
-            left_s = sum(_expected_s(each.problem.job, folder) for each in rungs[position:])
-            runner = runner_for(site, prepared, folder, listener)
-            lab = RecordingLab(prepared, runner, folder, math.inf, listener, left_s)
-            row, done = _row(site, prepared, lab, folder), folder.rungs()
-            write_record(folder.ladder, done.model_copy(update={"rows": [*done.rows, row]}))
+    def climb_one(prepared: Prepared, lab: Lab) -> None:
+        folder.add_rung(_row(site, prepared, lab, folder))
+
+    agenda = Agenda(site, folder, listener, expected_s=lambda each: _expected_s(each, folder))
+    with resumable(site, folder, listener):
+        agenda.work_through(rungs, climb_one)
         leave_report(folder.path, listener)
     return Climbed(folder.path, folder.rungs())
 
@@ -64,7 +60,7 @@ def _row(site: Site, prepared: Prepared, lab: Lab, folder: RunFolder) -> Rung:
         outcome = Outcome(Verdict.PLACED, [trial], trial if trial.vram else None) if trial else None
     if trial and outcome and trial.status is Status.OK:
         searched = [each for each in lab.trials if each.phase is not Phase.RUNG]
-        folder.finish(job, final_record(problem, site.build.server, outcome, searched))
+        folder.finish(job, final_record(prepared, outcome, searched))
     if trial:
         return rung_of(job, trial)
     failed = [each.status for each in lab.trials if each.status.failed]
@@ -82,8 +78,9 @@ def _tuned(prepared: Prepared, lab: Lab) -> tuple[Trial | None, Outcome | None]:
     return measured[-1] if measured else measure_rung(lab, final, final.label), outcome
 
 
-def _expected_s(job: Job, folder: RunFolder) -> float:
+def _expected_s(prepared: Prepared, folder: RunFolder) -> float:
     """From the most similar rung so far, with the time that it spent reading scaled."""
+    job = prepared.problem.job
     timed = [(each, folder.trials_of(each, 1)) for each in folder.manifest.jobs]
     known = [(each, trials) for each, trials in timed if trials and trials[-1].samples]
     if not known:

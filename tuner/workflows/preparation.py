@@ -1,7 +1,7 @@
 """Putting together all that one model's search needs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tuner import system
 from tuner.errors import BadInput
@@ -14,6 +14,7 @@ from tuner.placement.limits import Limits
 from tuner.placement.planner import Planner
 from tuner.progress import Listener
 from tuner.records import Job
+from tuner.runners.crew import Room
 from tuner.search.lab import Problem
 from tuner.space.files import load_preset
 from tuner.space.grid import PLACEMENT_KNOBS, Grid
@@ -66,7 +67,7 @@ def prepare(site: Site, job: Job, space: Space, listener: Listener) -> Prepared:
     adapted = adapt_space(useful, options, manifest.launch.flags, listener)
     grid = Grid(adapted, setting)
     renderer = Renderer(site.build, job, settings, manifest.launch, adapted, grid)
-    planner = Planner(grid, Memory(model, renderer), limits)
+    planner = Planner(grid, Memory(model, renderer, refining=not site.crew), limits)
     return Prepared(Problem(job, settings, grid, planner), model, renderer, limits, manifest.round)
 
 
@@ -101,10 +102,20 @@ def suitable_preset(gpu_count: int, problem_with: Callable[[Space], Problem]) ->
 def _limits(site: Site) -> Limits:
     settings, gpus = site.manifest.request, site.manifest.hardware.gpus
     meters = [Meter(gpu, site.cards.get(gpu.card or "")) for gpu in gpus]
-    return Limits(
+    limits = Limits(
         free_mib=[meter.free_mib for meter in meters],
         metered=[meter.has_driver for meter in meters],
         headroom_mib=settings.headroom_mib,
         vram_limit_mib=settings.vram_limit_mib,
         available_ram_mib=system.available_ram_mib,
+    )
+    return _within(site.crew.room, limits) if site.crew else limits
+
+
+def _within(room: Room, limits: Limits) -> Limits:
+    """A worker that has more free than the others may not use it."""
+    ram_mib = room.ram_mib
+    budgets = [int(limits.budget_mib(index, free)) for index, free in enumerate(room.free_mib)]
+    return replace(
+        limits, free_mib=room.free_mib, vram_limit_mib=budgets, available_ram_mib=lambda: ram_mib
     )

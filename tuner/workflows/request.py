@@ -41,6 +41,8 @@ class Request:
     allow_slow_prefill: bool = False
     allow_busy: bool = False
     stop_unit: str | None = None
+    ray: str | None = None
+    rpc: list[str] = field(default_factory=list)
     out: Path | None = None
     seed: int | None = None
     started: float = field(default_factory=time.monotonic)

@@ -12,17 +12,19 @@ from tuner.llamacpp.devices import list_devices
 from tuner.llamacpp.model import read_model
 from tuner.progress import Listener
 from tuner.records import Device, Gpu, Job, Manifest, Phase, Status, Trial
+from tuner.search.schedule import elapsed_s
 from tuner.services.systemctl import existing_service, stopped
 from tuner.store.folder import RunFolder, open_run
 from tuner.workflows.changes import describe_hardware
-from tuner.workflows.inspection import Site
+from tuner.workflows.hardware import cluster, exclusive_hardware
+from tuner.workflows.inspection import Site, check_spreadable
 from tuner.workflows.ladder import Climbed, climb_all, unclimbed
 from tuner.workflows.preparation import prepare
-from tuner.workflows.tune import Run, carry_out, exclusive_hardware, reported
+from tuner.workflows.tune import Run, carry_out, reported
 
 
 def resume(
-    path: Path, listener: Listener, *, allow_busy: bool, stop_unit: str | None
+    path: Path, listener: Listener, *, allow_busy: bool, stop_unit: str | None, ray: str | None
 ) -> Run | Climbed:
     service = existing_service(stop_unit) if stop_unit else None
     with open_run(path) as folder:
@@ -36,16 +38,16 @@ def resume(
             folder.write_results()
             run = reported(folder, {}, listener)
             return Climbed(path, folder.rungs()) if is_ladder else run
-        with stopped(service, listener):
+        check_spreadable(folder.manifest.launch.rpc, ray)
+        with cluster(ray), stopped(service, listener):
             site = _same_site(folder.manifest, pending)
-            with exclusive_hardware(site, listener, allow_busy=allow_busy):
+            with exclusive_hardware(site, listener, allow_busy=allow_busy, ray=ray) as site:
                 settle_lost_trial(folder, listener)
                 # What was dropped from the spaces was told when the run began.
                 prepared = [prepare(site, job, folder.space(job), Listener()) for job in pending]
                 if is_ladder:
                     return climb_all(site, prepared, folder, listener)
-                spent_s = sum(trial.duration_s for trial in folder.current_trials())
-                started = time.monotonic() - spent_s
+                started = time.monotonic() - elapsed_s(folder.current_trials())
                 return reported(
                     folder, carry_out(site, prepared, folder, started, listener), listener
                 )
@@ -57,7 +59,8 @@ def _same_site(manifest: Manifest, jobs: list[Job]) -> Site:
     build = probe_build(find_server(manifest.server.command[0]), env)
     models = {job.model: read_model(Path(job.path)) for job in jobs}
     cards = {card.id: card for card in find_cards()}
-    hardware = describe_hardware(still_present(gpus, list_devices(build, env), cards))
+    devices = list_devices(build, env, manifest.launch.rpc)
+    hardware = describe_hardware(still_present(gpus, devices, cards))
     changed = [job.path for job in jobs if models[job.model].fingerprint != job.fingerprint]
     if build.server.fingerprint != manifest.server.fingerprint:
         changed.append(manifest.server.command[0])

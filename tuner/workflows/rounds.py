@@ -8,11 +8,13 @@ from pathlib import Path
 from tuner import system
 from tuner.errors import TuneError
 from tuner.gpu.card import Card
+from tuner.gpu.remote import with_remote
 from tuner.gpu.selection import find_cards, select_gpus
 from tuner.llamacpp.adapt import adapt_params
 from tuner.llamacpp.build import Build, probe_build
 from tuner.llamacpp.devices import ServerView, list_devices
 from tuner.llamacpp.environment import config_file_overrides
+from tuner.llamacpp.fingerprints import with_surroundings
 from tuner.llamacpp.model import read_model
 from tuner.llamacpp.upgrade import grouped, sift
 from tuner.progress import Listener
@@ -23,13 +25,14 @@ from tuner.services.systemctl import existing_service, stopped
 from tuner.space.knobs import AUTO, PACKED
 from tuner.stats import is_clearly_slower
 from tuner.store.folder import RunFolder, open_run
-from tuner.workflows.changes import describe_hardware, with_surroundings
+from tuner.workflows.changes import describe_hardware
+from tuner.workflows.hardware import exclusive_hardware
 from tuner.workflows.inspection import Site
 from tuner.workflows.preparation import Prepared, prepare
 from tuner.workflows.report import leave_report
 from tuner.workflows.request import RetuneRequest
 from tuner.workflows.resume import settle_lost_trial, still_present
-from tuner.workflows.tune import carry_out, exclusive_hardware
+from tuner.workflows.tune import carry_out
 
 _NOTABLE_MIB = 1024
 
@@ -93,7 +96,7 @@ def _verdict(before: Final, now: Final, folder: RunFolder, build: Build) -> Retu
 def _site_now(then: Manifest, server: list[str], number: int, listener: Listener) -> Site:
     env = then.launch.env | config_file_overrides(listener)
     build, cards = probe_build(server, env), find_cards()
-    gpus, env = _same_gpus(then.hardware.gpus, build, env, cards, listener)
+    gpus, env = _same_gpus(then, build, env, cards, listener)
     models = {job.model: read_model(Path(job.path)) for job in then.jobs}
     jobs = [j.model_copy(update={"fingerprint": models[j.model].fingerprint}) for j in then.jobs]
     # The current settings are what there is to beat, and nothing is emitted without its proof.
@@ -112,14 +115,20 @@ def _site_now(then: Manifest, server: list[str], number: int, listener: Listener
 
 
 def _same_gpus(
-    gpus: list[Gpu], build: Build, env: dict[str, str], cards: list[Card], listener: Listener
+    then: Manifest, build: Build, env: dict[str, str], cards: list[Card], listener: Listener
 ) -> tuple[list[Gpu], dict[str, str]]:
     """If a card has been replaced, or the build has another backend, they go by their numbers."""
-    present = still_present(gpus, list_devices(build, env), [c.id for c in cards]) if gpus else []
+    gpus = then.hardware.gpus
+    devices = list_devices(build, env, then.launch.rpc) if gpus else []
+    present = still_present(gpus, devices, [card.id for card in cards])
     if [gpu.device.description for gpu in present] == [gpu.device.description for gpu in gpus]:
         return present, env
-    numbers = ",".join(str(gpu.number) for gpu in gpus)
-    return select_gpus(numbers, ServerView(build), env, cards, listener)
+    wanted = ",".join(gpu.device.name if gpu.device.rpc else str(gpu.number) for gpu in gpus)
+    return with_remote(
+        wanted,
+        [device for device in devices if device.rpc],
+        lambda local: select_gpus(local, ServerView(build), env, cards, listener),
+    )
 
 
 def _launch_for(build: Build, launch: Launch, env: dict[str, str], listener: Listener) -> Launch:

@@ -90,6 +90,7 @@ def _with_baseline(request: Request, baseline: Baseline) -> Request:
         whole_ctx=baseline.total_ctx == 0,
         parallel=request.parallel or baseline.slots,
         shared_ctx=shared,
+        rpc=request.rpc or baseline.rpc,
         gpus=baseline.devices if baseline.devices and request.gpus == "all" else request.gpus,
     )
 

@@ -23,16 +23,25 @@ def _supported(query):
         raise NVMLError("Not Supported")
 
 
+def born(pid):
+    """What tells a live process from an earlier one with the same id. None if it has ended."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return None
+    return None if fields[0] == "Z" else fields[19]
+
+
 def _holders(index):
     """MiB by process id. As with a real driver, memory can outlast its process for a while."""
     held = {}
     for path in Path(os.environ["FAKE_RIG"]).glob("vram-*.json"):
-        pid = int(path.stem.removeprefix("vram-"))
-        if Path(f"/proc/{pid}").exists():
+        pid, record = int(path.stem.removeprefix("vram-")), json.loads(path.read_text())
+        if born(pid) == record["born"]:
             path.touch()
         elif time.time() - path.stat().st_mtime > _rig().get("release_s", 0):
             continue
-        if mib := json.loads(path.read_text()).get(str(index)):
+        if mib := record.get(str(index)):
             held[pid] = mib
     return held
 
@@ -46,7 +55,7 @@ def nvmlSystemGetDriverVersion():
 
 
 def nvmlDeviceGetCount():
-    return len(_rig()["cards"])
+    return sum("rpc" not in card for card in _rig()["cards"])
 
 
 def nvmlDeviceGetHandleByIndex(index):

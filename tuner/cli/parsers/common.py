@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from tuner.errors import BadInput
-from tuner.units import parse_count, parse_duration_s, parse_mib
+from tuner.units import parse_count, parse_duration_s, parse_mib, split_address
 
 T = TypeVar("T")
 Add = Callable[..., object]
@@ -39,6 +39,20 @@ def add_booting_options(add: Add) -> None:
     add("--stop-unit", metavar="NAME", help="stop this service meanwhile, and start it again")
     add("--allow-busy", action="store_true", help="go ahead beside another server on the GPU")
     add_json_option(add)
+
+
+def add_ray_option(add: Add) -> None:
+    purpose = "spread the trials over a Ray cluster, or with local, over this machine's GPUs"
+    add("--ray", metavar="ADDRESS", type=checked(_cluster), help=purpose)
+
+
+def _cluster(text: str) -> str:
+    if text.lower() in ("local", "auto"):
+        return text.lower()
+    if "://" in text:
+        raise ValueError("run tune on a node of the cluster, and give HOST:PORT with no scheme")
+    split_address(text)
+    return text
 
 
 def add_format_option(add: Add, purpose: str = "how to print the rows") -> None:

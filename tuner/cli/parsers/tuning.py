@@ -8,6 +8,7 @@ from tuner.cli.parsers.common import (
     Parser,
     add_booting_options,
     add_format_option,
+    add_ray_option,
     checked,
     count,
     limits,
@@ -15,6 +16,7 @@ from tuner.cli.parsers.common import (
     run_parser,
     seconds,
 )
+from tuner.llamacpp.rpc import parse_endpoints
 from tuner.units import parse_duration_s, parse_mib
 from tuner.workflows.request import Request
 
@@ -66,6 +68,7 @@ def demo_parser() -> Parser:
 def resume_parser() -> Parser:
     parser = run_parser("resume", "RUN [options]", "Carry on with a run, repeating no trial.")
     add_format_option(parser.add_argument, "how to print a ladder")
+    add_ray_option(parser.add_argument)
     add_booting_options(parser.add_argument)
     return parser
 
@@ -124,4 +127,7 @@ def add_hardware_options(add: Add) -> None:
         help=f"leave this much free on each GPU (default: {Request.headroom_mib})")
     add("--vram-limit", dest="vram_limit_mib", metavar="MIB[,MIB]", type=checked(limits),
         help="use at most this much of each GPU")
+    add("--rpc", metavar="HOST:PORT,...", type=checked(parse_endpoints),
+        help="also place the model on the devices of these llama.cpp RPC servers")
+    add_ray_option(add)
     # fmt: on

@@ -1,0 +1,77 @@
+"""The FINAL of a simulated rack beside that of one of its workers alone.
+
+python benchmarks/racks.py [SEEDS] [NOISE ...]
+"""
+
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import pandas as pd
+from simulated import FLAT_SPACE, claims_false_gain, model_of
+
+from simulation.lab import lab_for, rack, simulate
+from simulation.scenarios import SCENARIOS
+from simulation.shapes import write_shape
+from simulation.truth import is_sound, optimum_tps
+from tuner.search.openings import baseline_plan
+
+WORKERS = (1, 4, 16)
+
+
+def compare(folder, noises, name, seed):
+    model = model_of(folder, name)
+    machine = SCENARIOS[name].machine(model, seed)
+    problem = lab_for(model, machine).problem
+    best_tps = optimum_tps(machine, problem, baseline_plan(problem).params)
+    rows = []
+    for noise, count in product(noises, WORKERS):
+        run = partial(simulate, model, machine, seed=seed)
+        outcome, lab = run(workers=rack(count, seed=seed, noise=noise))
+        flat, _ = run(workers=rack(count, seed=seed + 10**6, noise=noise), space=FLAT_SPACE)
+        final = outcome.boots[0].params
+        share = machine.decode_tps(final, problem.job.prompt_tokens) / best_tps
+        rows.append(
+            {
+                "noise": noise,
+                "machine": name,
+                "workers": count,
+                "share": share * is_sound(machine, final, problem.settings.max_kl),
+                "seconds": lab.clock_s,
+                "false gain": claims_false_gain(flat, machine, problem),
+            }
+        )
+    return rows
+
+
+def summary(runs):
+    return pd.Series(
+        {
+            "median %": 100 * runs["share"].median(),
+            "mean %": 100 * runs["share"].mean(),
+            "19 of 20 %": 100 * runs["share"].quantile(0.05, interpolation="higher"),
+            "unsound": (runs["share"] == 0).sum(),
+            "false gain %": 100 * runs["false gain"].mean(),
+            "seconds": runs["seconds"].median(),
+        }
+    )
+
+
+def main(seeds, noises):
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor() as pool:
+        for index, scenario in enumerate(SCENARIOS.values()):
+            write_shape(Path(folder, f"{index}.gguf"), scenario.shape)
+        names, each_seed = zip(*product(SCENARIOS, range(seeds)), strict=True)
+        batches = pool.map(partial(compare, folder, noises), names, each_seed)
+        runs = pd.DataFrame([row for batch in batches for row in batch])
+    for noise, at_noise in runs.groupby("noise"):
+        with_all = pd.concat([at_noise, at_noise.assign(machine="all")])
+        table = with_all.groupby(["machine", "workers"], sort=False).apply(summary)
+        print(f"\nSimulated: {seeds} seeds, {noise:.0%} boot noise\n{table.round(1).to_string()}")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 100, list(map(float, sys.argv[2:])) or [0.01, 0.05])

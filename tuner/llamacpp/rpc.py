@@ -1,0 +1,81 @@
+"""llama.cpp's RPC servers, which lend it the devices of other hosts."""
+
+import re
+import socket
+import time
+from collections.abc import Sequence
+
+from tuner.errors import BadInput
+from tuner.units import split_address
+
+_CONNECT_S = 3
+_RETRY_S = 0.25
+_LOST = re.compile(
+    r"Remote RPC server crashed|Failed to connect to \S+:\d|RPC handshake failed"
+    r"|RPC hello exchange with the server failed"
+)
+BUSY = "is serving another client"
+
+
+class RpcUnavailable(BadInput):
+    """Bad input before a run begins, and a reason to resume it afterwards."""
+
+
+class RpcBusy(RpcUnavailable):
+    """Its client may be the service that we are about to stop."""
+
+
+def parse_endpoints(text: str) -> list[str]:
+    endpoints = [word for word in re.split(r"[\s,;]+", text) if word]
+    for endpoint in endpoints or [text]:
+        if ":" in split_address(endpoint)[0]:
+            raise ValueError(f"llama.cpp cannot reach {endpoint}, which is an IPv6 address")
+        if endpoints.count(endpoint) > 1:
+            raise ValueError(f"{endpoint} is given twice")
+    return endpoints
+
+
+def rpc_flags(endpoints: Sequence[str]) -> list[str]:
+    """They must come before any flag that names or lists devices."""
+    return ["--rpc", ",".join(endpoints)] if endpoints else []
+
+
+def check_servers(endpoints: Sequence[str]) -> None:
+    """llama.cpp would pass over one that is down, and wait for ever on one that is busy."""
+    for endpoint in endpoints:
+        if (trouble := trouble_with(endpoint, _CONNECT_S)) == BUSY:
+            raise RpcBusy(
+                f"The RPC server {endpoint} {BUSY}, and it takes one at a time.",
+                "Stop the llama-server that uses it, or give its unit to --stop-unit.",
+            )
+        if trouble:
+            raise RpcUnavailable(
+                f"The RPC server {endpoint} {trouble}.",
+                "Start it with an address that this machine can reach, and check the port.",
+            )
+
+
+def trouble_with(endpoint: str, patience_s: float) -> str | None:
+    """A free server hangs up on a client that says nothing, whatever its protocol's version."""
+    try:
+        with socket.create_connection(split_address(endpoint), _CONNECT_S) as connection:
+            connection.shutdown(socket.SHUT_WR)
+            connection.settimeout(patience_s)
+            try:
+                return "is some other kind of server" if connection.recv(1) else None
+            except TimeoutError:
+                return BUSY
+    except (OSError, UnicodeError) as error:
+        return f"is down ({getattr(error, 'strerror', None) or error})"
+
+
+def trouble_after_waiting(endpoint: str, wait_s: float) -> str | None:
+    """It may be restarting, or still freeing what its last client held."""
+    deadline = time.monotonic() + wait_s
+    while (trouble := trouble_with(endpoint, wait_s)) and time.monotonic() < deadline:
+        time.sleep(_RETRY_S)
+    return trouble
+
+
+def lost_a_server(log: str) -> bool:
+    return bool(_LOST.search(log))
