@@ -1,6 +1,7 @@
 """Real Ray clusters. Each takes seconds to start, so each test shows several things."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -31,6 +32,8 @@ from support.command import (
 )
 from support.rig import Rig
 from tuner.llamacpp.client import free_port
+from tuner.store.stored import read_run
+from tuner.workflows.deployment import check_deployable
 
 KNOBS = "ub: [512, 256, 128]"
 
@@ -94,12 +97,13 @@ def test_a_cluster_lends_its_like_gpus_and_names_the_rest(network, tmp_path):
         assert f"On b, {only_on_a} is missing." in refusal.stderr
         assert not rig.run.exists()
 
-        more += ["--model", second, "--space", rig.space("ub: [512, 256]"), "--no-validate"]
+        more += ["--model", second, "--space", rig.space("ub: [512, 256]")]
         done = network.run_tune(rig.arguments(*more), env)
 
     assert "A worker on b is left out: it has NVIDIA GeForce RTX 4090." in done.stderr
     trials = trials_in(rig.run)
-    masks = {(trial["worker"], trial["env"]["CUDA_VISIBLE_DEVICES"]) for trial in trials}
+    logs = {t["worker"]: (rig.run / "logs" / f"{t['id']:04}.log").read_text() for t in trials}
+    masks = {(name, re.search("CUDA_VISIBLE_DEVICES=(\\S+)", log)[1]) for name, log in logs.items()}
     names = ("a:0", "a:1", "b:2")
     assert masks == {(name, card["uuid"]) for name, card in zip(names, rig.cards, strict=False)}
     assert {peak["gpu"] for trial in trials for peak in trial["vram"]} == {1}
@@ -108,6 +112,7 @@ def test_a_cluster_lends_its_like_gpus_and_names_the_rest(network, tmp_path):
         final = final_in(rig.run, f"final-{model}.json")
         assert (final["verdict"], final["params"]["ub"]) == ("improved", 256)
         assert final["env"] == {"CUDA_VISIBLE_DEVICES": rig.cards[1]["uuid"]}
+        check_deployable(run := read_run(rig.run), *run.chosen(model))
 
 
 def test_nothing_is_left_or_lost_when_an_actor_and_then_the_driver_is_killed(network, tmp_path):

@@ -169,7 +169,7 @@ def test_only_the_logs_of_recent_rounds_and_of_final_are_kept(tuned):
     with open_run(tuned.run) as folder:
         for _ in range(365):
             trial = folder.trials[0].model_copy(
-                update={"id": folder.next_id(), "round": folder.begin_retune()}
+                update={"id": folder.take_id(), "round": folder.begin_retune()}
             )
             folder.trials.append(trial)
             (folder.logs / f"{trial.id:04}.log").touch()

@@ -124,6 +124,14 @@ def test_a_server_with_a_client_is_busy(rig):
     assert rpc.trouble_with(endpoint, 5) is None
 
 
+def test_a_busy_server_whose_queue_has_filled_is_not_called_down(monkeypatch):
+    monkeypatch.setattr(rpc, "_CONNECT_S", 0.1)
+    with socket.create_server(("127.0.0.1", 0), backlog=1) as busy:
+        for _ in range(4):
+            with pytest.raises(rpc.RpcBusy):
+                rpc.check_servers([f"127.0.0.1:{busy.getsockname()[1]}"])
+
+
 @pytest.mark.parametrize("text", ["", "box", "box:0", "box:65536", "a:1,a:1", "[::1]:1", "-a:1"])
 def test_an_address_that_llama_cpp_cannot_use_is_refused(text):
     with pytest.raises(ValueError, match=r"HOST:PORT|twice|IPv6"):

@@ -229,7 +229,7 @@ class SimulatedLab(Lab):
     def running(self):
         return list(self._running)
 
-    def team(self):
+    def workers(self):
         return list(self._workers)
 
     def start(self, errand, worker):

@@ -122,8 +122,7 @@ class Server:
         if self.has("loses_port_once") and not (self.folder / "lost-port").exists():
             (self.folder / "lost-port").touch()
             sys.exit("couldn't bind HTTP server socket")
-        if self.has("hangs_at_load"):
-            time.sleep(600)
+        time.sleep(600 if self.has("hangs_at_load") else self.rig.get("load_s", 0))
 
     def allocate(self, depth):
         """Returns the card that overflows, if one does."""

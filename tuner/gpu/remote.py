@@ -26,7 +26,7 @@ def with_remote(
                 f"Choose among {offered}." if remote else "Give --rpc the servers' addresses.",
             )
     own = [word for word in words if word not in named]
-    local, env = select_local(",".join(own) or "none" if named else wanted)
+    local, env = select_local((",".join(own) or "none") if named else wanted)
     if named and len(local) != len(own):
         raise BadInput(f"--gpus {wanted} mixes names with all or none.", "Name each GPU.")
     first = max((gpu.number for gpu in local), default=-1) + 1

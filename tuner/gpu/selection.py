@@ -14,7 +14,7 @@ from tuner.records import Gpu
 from tuner.units import MIB
 
 CUDA_MASK = "CUDA_VISIBLE_DEVICES"
-_MASKS = (CUDA_MASK, "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ONEAPI_DEVICE_SELECTOR")
+MASKS = (CUDA_MASK, "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ONEAPI_DEVICE_SELECTOR")
 
 
 def find_cards() -> list[Card]:
@@ -44,7 +44,7 @@ def select_gpus(
     else:
         if all(word.isdigit() or word.upper().startswith("GPU-") for word in words):
             # A number is the vendor tool's, which no mask affects.
-            env = {name: value for name, value in env.items() if name not in _MASKS}
+            env = {name: value for name, value in env.items() if name not in MASKS}
         matches = match_cards(view, env, cards)
         chosen = [_named(word, matches, cards) for word in words or [wanted]]
         if len({match.card or match.device.name for match in chosen}) < len(chosen):
@@ -148,6 +148,6 @@ def _gpu(number: int, match: Match) -> Gpu:
 def _why_none(cards: Sequence[Card], env: Mapping[str, str]) -> str:
     if not cards:
         return "Neither llama-server nor any driver reports a GPU"
-    masks = [name for name in _MASKS if name in env]
+    masks = [name for name in MASKS if name in env]
     reason = f"{masks[0]} may hide it" if masks else "it may be a build for the CPU"
     return f"This llama-server does not see the {cards[0].name} ({reason})"

@@ -15,6 +15,8 @@ _LOST = re.compile(
     r"|RPC hello exchange with the server failed"
 )
 BUSY = "is serving another client"
+_SILENT = "does not answer"
+"""Either its host is gone, or it is busy and its short queue of clients is full."""
 
 
 class RpcUnavailable(BadInput):
@@ -48,6 +50,11 @@ def check_servers(endpoints: Sequence[str]) -> None:
                 f"The RPC server {endpoint} {BUSY}, and it takes one at a time.",
                 "Stop the llama-server that uses it, or give its unit to --stop-unit.",
             )
+        if trouble == _SILENT:
+            raise RpcBusy(
+                f"The RPC server {endpoint} {_SILENT}: it is out of reach, or has another client.",
+                "Check the address. If a service uses it, give that to --stop-unit.",
+            )
         if trouble:
             raise RpcUnavailable(
                 f"The RPC server {endpoint} {trouble}.",
@@ -65,6 +72,8 @@ def trouble_with(endpoint: str, patience_s: float) -> str | None:
                 return "is some other kind of server" if connection.recv(1) else None
             except TimeoutError:
                 return BUSY
+    except TimeoutError:
+        return _SILENT
     except (OSError, UnicodeError) as error:
         return f"is down ({getattr(error, 'strerror', None) or error})"
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from threading import Condition, Event
@@ -53,21 +54,27 @@ class _Turn:
 
 class Crew:
     def __init__(
-        self, address: str, hands: Mapping[Worker, Hand], room: Room, listener: Listener
+        self, address: str, home: str, hands: Mapping[Worker, Hand], room: Room, listener: Listener
     ) -> None:
         self.address = address
+        self.home = home
+        """The name of the host that we are on."""
         self.room = room
         self._hands = dict(hands)
         self._listener = listener
-        self._spare = list(hands)
+        self._spare = set(hands)
         self._lost: set[Worker] = set()
         self._turns: list[_Turn] = []
         self._changed = Condition()
         self._ending = Event()
 
-    @property
-    def size(self) -> int:
-        return len(self._hands) - len(self._lost)
+    def lots(self, *, by_host: bool) -> list[list[Worker]]:
+        """The workers that are left, in the smallest parts that can be dealt out."""
+        lots: dict[str | None, list[Worker]] = defaultdict(list)
+        for worker in self._hands:
+            if worker not in self._lost:
+                lots[worker.host if by_host else worker.name].append(worker)
+        return list(lots.values())
 
     def shares_host(self, worker: Worker) -> bool:
         return sum(other.host == worker.host for other in self._hands) > 1
@@ -75,18 +82,22 @@ class Crew:
     def runners_like(self, local: LocalRunner, team: list[Worker]) -> dict[Worker, Runner]:
         return {worker: self._hands[worker].runner_like(local, self._ending) for worker in team}
 
-    def take(self, among: int = 1) -> list[Worker]:
+    def take(self, among: int = 1, *, by_host: bool = False) -> list[Worker]:
         """A fair share of the spare workers, once there are any. Empty if all are lost."""
         with self._changed:
-            self._changed.wait_for(lambda: self._spare or not self.size or self._ending.is_set())
-            self._check_ending()
-            share = math.ceil(len(self._spare) / among)
-            taken, self._spare = self._spare[:share], self._spare[share:]
+            while True:
+                self._check_ending()
+                lots = self.lots(by_host=by_host)
+                if (spare := [lot for lot in lots if self._spare.issuperset(lot)]) or not lots:
+                    break
+                self._changed.wait()
+            taken = [worker for lot in spare[: math.ceil(len(spare) / among)] for worker in lot]
+            self._spare.difference_update(taken)
             return taken
 
     def give_back(self, team: list[Worker]) -> None:
         with self._changed:
-            self._spare += [worker for worker in team if worker not in self._lost]
+            self._spare.update(team)
             self._changed.notify_all()
 
     def drop(self, worker: Worker, why: str) -> None:

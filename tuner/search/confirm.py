@@ -36,6 +36,9 @@ class Outcome:
 def conclude(problem: Problem, lab: Lab) -> Outcome | None:
     """None if nothing works. A failure on the way changes the standings, and we go round again."""
     while True:
+        while check := lab.due_check():
+            lab.start(*check)
+            lab.wait()
         if step_back(problem, lab):
             continue
         standings = standings_at_depth(problem, lab)

@@ -40,14 +40,14 @@ def explore(problem: Problem, lab: Lab) -> None:
             break
         lab.wait()
     lab.drain()
-    if len(lab.workers) > 1:
+    if len(lab.workers()) > 1:
         search.play_off()
 
 
 def measure_plan(problem: Problem, lab: Lab, plan: Plan) -> None:
     """One search boot of the caller's choosing."""
     search = _Search(problem, lab)
-    search.start(Errand(plan, Phase.SEARCH, label_of(plan, problem.grid)), lab.workers[0], 0)
+    search.start(Errand(plan, Phase.SEARCH, label_of(plan, problem.grid)), lab.workers()[0], 0)
     lab.drain()
 
 
@@ -78,7 +78,7 @@ class _Search:
         # Until something works there is no yardstick, and each failure has something to teach.
         if _is_hopeless(lab.trials) or (lab.running() and not standings.leader):
             return False
-        if not (step := self._control() or self._newcomer()):
+        if not (step := lab.due_check() or self._control() or self._newcomer()):
             return False
         self.start(*step, self._reserve_s)
         return True
@@ -94,7 +94,7 @@ class _Search:
             for trial in contenders
         }
         # The first worker is kept for the output reference, which is needed next.
-        for worker in lab.workers[1:]:
+        for worker in lab.workers()[1:]:
             new = [t for t in contenders if worker.name not in seen_on[t.id]]
             trial = min(new, key=lambda t: len(seen_on[t.id]), default=None)
             gauged = standings.speeds.yardsticks.of(worker.name)
@@ -118,7 +118,7 @@ class _Search:
             handicap = math.exp(yardsticks.offset(worker.name) - yardsticks.offset(rival.worker))
             drafts = rival.samples[0].kind is not None
             orders = Orders(rival_tps=handicap * rival.decode_tps, rival_drafts=drafts)
-        if leader and errand.phase is Phase.SEARCH and len(lab.workers) > 1:
+        if leader and errand.phase is Phase.SEARCH and len(lab.workers()) > 1:
             errand = replace(errand, built_on=leader.trial.id)
 
         def launch(pruner: Watch) -> int:

@@ -8,7 +8,7 @@ from tuner.placement.planner import Planner
 from tuner.progress import Listener
 from tuner.records import Boot, Candidate, Job, Params, Phase, Probe, Settings, Trial, Worker
 from tuner.runners import Orders
-from tuner.search.workers import faulty_workers
+from tuner.search.faults import Faults
 from tuner.space.grid import Grid
 
 
@@ -75,7 +75,7 @@ class Lab(ABC):
     def running(self) -> Sequence[Boot]: ...
 
     @abstractmethod
-    def team(self) -> Sequence[Worker]: ...
+    def workers(self) -> Sequence[Worker]: ...
 
     @abstractmethod
     def start(self, errand: Errand, worker: Worker) -> int:
@@ -88,22 +88,26 @@ class Lab(ABC):
     @property
     def trials(self) -> Sequence[Trial]:
         finished = self.finished()
-        faulty = faulty_workers(finished)
-        return [trial for trial in finished if trial.worker not in faulty] if faulty else finished
+        void = Faults(finished).void
+        return [trial for trial in finished if trial.id not in void] if void else finished
 
-    @property
-    def workers(self) -> list[Worker]:
-        faulty = faulty_workers(self.finished())
-        return [worker for worker in self.team() if worker.name not in faulty]
+    def due_check(self) -> tuple[Errand, Worker] | None:
+        """A boot that would show whether a failure was the worker's."""
+        faults = Faults(self.finished())
+        if touchstone := faults.touchstone:
+            for worker in self.free_for(touchstone):
+                if faults.suspects(worker.name):
+                    return Errand(touchstone, Phase.RECHECK, touchstone.label), worker
+        return None
 
     def idle(self) -> list[Worker]:
         busy = {boot.worker for boot in self.running()}
-        return [worker for worker in self.workers if worker.name not in busy]
+        return [worker for worker in self.workers() if worker.name not in busy]
 
     def free_for(self, candidate: Candidate) -> list[Worker]:
         """A trial that leans on the CPU has its host to itself."""
         in_the_way = {b.worker for b in self.running() if b.leans_on_cpu or candidate.leans_on_cpu}
-        taken = {worker.host for worker in self.team() if worker.name in in_the_way}
+        taken = {worker.host for worker in self.workers() if worker.name in in_the_way}
         return [worker for worker in self.idle() if worker.host not in taken]
 
     def run(self, errand: Errand) -> Trial:

@@ -26,7 +26,7 @@ class Pairing:
     def next_boot(self, pairs_short: int) -> tuple[Trial, Worker] | None:
         """None if the pairs that are under way will do, or no worker is free."""
         lab = self._lab
-        begun = [worker for worker in lab.workers if worker.name in self._lacking]
+        begun = [worker for worker in lab.workers() if worker.name in self._lacking]
         for worker in begun:
             if worker in lab.free_for(half := self._lacking[worker.name]):
                 return half, worker

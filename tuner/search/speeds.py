@@ -72,9 +72,11 @@ class Speeds:
 
     def control_for(self, worker: str | None, leader: Entry) -> Trial | None:
         """What this worker should boot again, to see if it has changed."""
-        if self.yardsticks.is_doubtful(worker):
-            return self.yardsticks.of(worker)
         own = [trial for trial in self._trials if trial.worker == worker]
+        # One slow boot may have met a neighbour, and would flatter every trial after it.
+        slow = self.yardsticks.of(worker) if self.yardsticks.offset(worker) < -DRIFT else None
+        if slow and sum(trial.params == slow.params for trial in own) < 2:
+            return slow
         slump = all(self._is_slow(t, leader, _CLIFFS) for t in own[-_SLOW_BOOTS_BEFORE_A_CONTROL:])
         knows_leader = any(trial.params == leader.trial.params for trial in own)
         return leader.trial if slump and knows_leader else None

@@ -9,25 +9,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import median_high
 
-from tuner.records import Objective, Status, Trial
+from tuner.records import Objective, Trial
 
 DRIFT = 0.06
 """A configuration that differs from itself by more than this has met another machine."""
-
-
-def faulty_workers(trials: Sequence[Trial]) -> set[str | None]:
-    """Those that have run nothing, and have failed at what another worker runs.
-
-    Such a worker fails quickly, so it would take most of the trials and discredit them all.
-    """
-    worked = [trial for trial in trials if trial.status is Status.OK]
-    sound = {trial.worker for trial in worked}
-    return {
-        trial.worker
-        for trial in trials
-        if trial.worker and trial.worker not in sound and trial.status.failed
-        if any(other.params == trial.params for other in worked)
-    }
 
 
 class Yardsticks:
@@ -49,19 +34,13 @@ class Yardsticks:
         """The log of its speed over the typical worker's."""
         return self._offsets.get(worker, 0)
 
-    def is_doubtful(self, worker: str | None) -> bool:
-        """One slow boot may have met a neighbour, and would flatter every trial after it."""
-        first = self.of(worker)
-        return bool(first and self.offset(worker) < -DRIFT and len(self._like(first, worker)) < 2)
-
     def _place(self, levels: Mapping[str | None, float]) -> None:
-        placed = [
-            levels[worker] - self._offsets[worker] for worker in levels.keys() & self._offsets
-        ]
-        typical = median_high(placed or levels.values())
-        self._offsets = {
-            worker: level - typical for worker, level in levels.items()
-        } | self._offsets
+        """Those that are placed already say what the typical worker would have made of it."""
+        placed = levels.keys() & self._offsets
+        implied = [levels[worker] - self._offsets[worker] for worker in placed]
+        typical = median_high(implied or levels.values())
+        for worker, level in levels.items():
+            self._offsets.setdefault(worker, level - typical)
 
     def _levels(self, yardstick: Trial) -> dict[str | None, float]:
         """Its log speed on each worker that is placed already, or is to be placed by it."""

@@ -42,12 +42,9 @@ class RunFolder(StoredRun):
         self._writing = RLock()
         self._last_taken = 0
 
-    def next_id(self) -> int:
-        return max((trial.id for trial in self.trials), default=0) + 1
-
     def take_id(self) -> int:
         with self._writing:
-            self._last_taken = max(self._last_taken + 1, self.next_id())
+            self._last_taken = 1 + max([self._last_taken, *(trial.id for trial in self.trials)])
             return self._last_taken
 
     def add(self, trial: Trial) -> None:
@@ -102,7 +99,7 @@ class RunFolder(StoredRun):
     def left_in_flight(self) -> InFlight | None:
         """The trial that was running when tune or its host died."""
         marker = read_record(self.path / _IN_FLIGHT, InFlight)
-        return marker if marker and marker.boot.id >= self.next_id() else None
+        return marker if marker and all(t.id != marker.boot.id for t in self.trials) else None
 
     def clear_in_flight(self) -> None:
         (self.path / _IN_FLIGHT).unlink(missing_ok=True)

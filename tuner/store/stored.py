@@ -28,6 +28,7 @@ JOURNAL = "trials.jsonl"
 PROMPTS = "prompts.jsonl"
 CHECK_TEXT = "check.txt"
 BENCH = "bench.json"
+_SLOWER_HOST = 0.95
 
 
 class StoredRun:
@@ -71,7 +72,10 @@ class StoredRun:
         return [trial for trial in self.trials if trial.id in final.trials]
 
     def scores_of(self, final: Final) -> list[float]:
-        """Of every boot of its settings in its round, but the one that was chosen for its speed."""
+        """Of every boot of its settings in its round, but the one that was chosen for its speed.
+
+        Later rounds run here, so a worker's is lowered to what a slower host like it would give.
+        """
         boots = (
             t
             for t in self.trials
@@ -80,7 +84,7 @@ class StoredRun:
         timed = (
             t for t in boots if t.status is Status.OK and t.samples and t.phase is not Phase.SEARCH
         )
-        return [trial.score(final.objective) for trial in timed]
+        return [t.score(final.objective) * (_SLOWER_HOST if t.worker else 1) for t in timed]
 
     def final(self, job: Job) -> Final | None:
         """None if it is missing or damaged. The trials can rebuild it."""

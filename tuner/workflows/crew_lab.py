@@ -1,19 +1,22 @@
 """A lab whose trials run side by side on a team of workers, and outlive any one of them."""
 
-from dataclasses import dataclass, replace
+import contextlib
+from dataclasses import dataclass
 from queue import SimpleQueue
 from threading import Thread
 
+from tuner import system
 from tuner.errors import Halted
-from tuner.records import Boot, Phase, Status, Trial, Worker
+from tuner.records import Boot, Status, Trial, Worker
 from tuner.runners import Orders, Runner
 from tuner.runners.crew import Crew, WorkerLost
 from tuner.runners.local import LocalRunner
+from tuner.search.faults import Faults
 from tuner.search.lab import Errand
-from tuner.search.workers import faulty_workers
+from tuner.store.paths import log_of
 from tuner.workflows.lab import RecordingLab, Slot
 
-_HOSTS_TO_BLAME_A_TRIAL = 2
+_DEATHS_TO_BLAME_A_TRIAL = 2
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,8 @@ class _Flight:
     boot: Boot
     orders: Orders
     worker: Worker
-    lost_on: frozenset[str | None] = frozenset()
-    """The hosts whose workers were lost while they ran it."""
+    lost_on: tuple[Worker, ...] = ()
+    """Those that were lost while they ran it."""
 
 
 class CrewLab(RecordingLab):
@@ -30,12 +33,12 @@ class CrewLab(RecordingLab):
         super().__init__(slot)
         self._local = local
         self._crew = crew
-        self._runners: dict[Worker, Runner] = {}
+        self._runners: dict[Worker, Runner] = crew.runners_like(local, team)
         self._flights: dict[int, _Flight] = {}
         self._landed: SimpleQueue[tuple[int, Trial | BaseException]] = SimpleQueue()
-        self._staff(team)
+        self._restaff_if_empty()
 
-    def team(self) -> list[Worker]:
+    def workers(self) -> list[Worker]:
         return list(self._runners)
 
     def running(self) -> list[Boot]:
@@ -58,7 +61,9 @@ class CrewLab(RecordingLab):
             if trial:
                 self._folder.add(trial)
                 self._announce(trial)
-                self._staff([])
+                if trial.id in Faults(self.finished()).void:
+                    self._drop(flight.worker, "fails even at what has worked")
+                self._restaff_if_empty()
                 return trial
 
     def _launch(self, flight: _Flight) -> None:
@@ -67,7 +72,8 @@ class CrewLab(RecordingLab):
 
         def fly() -> None:
             try:
-                with self._crew.turn(flight.worker, whole_host=boot.leans_on_cpu):
+                turn = self._crew.turn(flight.worker, whole_host=boot.leans_on_cpu)
+                with turn, self._marked(flight):
                     self.listener.trial_started(boot, expected_s)
                     trial = runner.measure(boot, flight.orders)
                 if self._crew.shares_host(flight.worker) and not boot.leans_on_cpu:
@@ -80,35 +86,38 @@ class CrewLab(RecordingLab):
         self._flights[boot.id] = flight
         Thread(target=fly, daemon=True).start()
 
+    def _marked(self, flight: _Flight) -> contextlib.AbstractContextManager[None]:
+        """If our own host dies, only a trial that had it to itself can be blamed."""
+        is_alone = flight.boot.leans_on_cpu or not self._crew.shares_host(flight.worker)
+        if is_alone and flight.worker.host == self._crew.home:
+            return self._folder.in_flight(flight.boot)
+        return contextlib.nullcontext()
+
     def _after_loss(self, flight: _Flight, loss: WorkerLost) -> Trial | None:
-        """Run the trial again elsewhere, unless it looks set to take down host after host."""
+        """Run the trial again elsewhere, unless it looks set to take down worker after worker."""
         boot = flight.boot
         self.listener.trial_lost(boot)
         self._drop(flight.worker, str(loss))
-        lost_on = flight.lost_on | ({flight.worker.host} if loss.mid_trial else set())
-        if len(lost_on) >= _HOSTS_TO_BLAME_A_TRIAL and boot.phase is Phase.SEARCH:
-            cause = f"the workers on {' and '.join(sorted(map(str, lost_on)))} died while it ran"
+        lost_on = (*flight.lost_on, flight.worker) if loss.mid_trial else flight.lost_on
+        if len(lost_on) >= _DEATHS_TO_BLAME_A_TRIAL:
+            cause = f"the workers {' and '.join(str(w.name) for w in lost_on)} died while it ran"
+            log = f"$ {system.shell_line(boot.command, boot.env)}\ntune: {cause}\n"
+            log_of(self._folder.logs, boot.id).write_text(log, encoding="utf-8")
             return Trial(**dict(boot), status=Status.CRASHED, cause=cause)
-        self._staff([])
+        self._restaff_if_empty()
         # Those on the same host are probably lost as well.
-        choices = [*self.free_for(boot), *self.team()]
+        choices = [*self.free_for(boot), *self.workers()]
         worker = min(choices, key=lambda each: each.host == flight.worker.host)
         moved = boot.model_copy(update={"worker": worker.name})
-        self._launch(replace(flight, boot=moved, worker=worker, lost_on=lost_on))
+        self._launch(_Flight(moved, flight.orders, worker, lost_on))
         return None
 
-    def _staff(self, newcomers: list[Worker]) -> None:
-        """See that the team has no faulty worker, and at least one other."""
-        self._runners |= self._crew.runners_like(self._local, newcomers)
-        faulty = faulty_workers(self.finished())
-        for worker in self.team():
-            if worker.name in faulty:
-                self._drop(worker, "has failed at what another worker runs")
-        if self._runners:
-            return
-        if not (others := self._crew.take()):
+    def _restaff_if_empty(self) -> None:
+        """This waits, if every other worker is with another model."""
+        if not self._runners:
+            self._runners = self._crew.runners_like(self._local, self._crew.take())
+        if not self._runners:
             raise Halted("Every worker has been lost.", "Check ray status, or leave out --ray.")
-        self._staff(others)
 
     def _drop(self, worker: Worker, why: str) -> None:
         self._runners.pop(worker, None)

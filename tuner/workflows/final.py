@@ -22,12 +22,10 @@ def final_record(prepared: Prepared, outcome: Outcome, trials: Sequence[Trial]) 
         fields["vram"], fields["vram_total"] = peak_vram([*boots, proof])
     reference = sound_reference(trials) or (problem.past.reference if problem.past else None)
     at_depth = proof.full_context if proof else None
-    # A worker's own launch names its devices, where FINAL's must name this machine's.
-    first, params = boots[0], boots[0].params
     return Final(
         **fields,
-        command=renderer.command(params) if first.worker else first.command,
-        env=renderer.env(params) if first.worker else first.env,
+        command=boots[0].command,
+        env=boots[0].env,
         validated_ctx=job.ctx if at_depth else None,
         full_context_tps=round(at_depth.decode_tps, 2) if at_depth else None,
         verdict=outcome.verdict,
@@ -39,7 +37,7 @@ def final_record(prepared: Prepared, outcome: Outcome, trials: Sequence[Trial]) 
         prefill_gain=outcome.gains.get(Objective.PREFILL),
         could_have_missed=outcome.could_have_missed,
         held_back=summarise([held_back.trial], held_back.trial.label) if held_back else None,
-        round=first.round,
+        round=boots[0].round,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         server_version=renderer.build.server.version,
         reference_trial=reference.id if reference else None,

@@ -30,7 +30,8 @@ def exclusive_hardware(
     from tuner.runners.cluster.hiring import hired, local_groups
 
     # The claim has been let go, since each worker makes its own.
-    manifest, cards = with_surroundings(site.manifest), list(site.cards.values())
-    groups = local_groups(manifest, site.build, cards) if ray == LOCAL else None
+    pending = [job for job in site.manifest.jobs if job.model in site.models]
+    manifest = with_surroundings(site.manifest.model_copy(update={"jobs": pending}))
+    groups = local_groups(manifest, site.build, list(site.cards.values())) if ray == LOCAL else None
     with hired(ray, manifest, groups, listener, allow_busy=allow_busy) as crew:
         yield replace(site, crew=crew)

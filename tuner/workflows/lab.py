@@ -68,7 +68,7 @@ class RecordingLab(Lab):
         )
 
     def _expected_s(self, phase: Phase) -> float:
-        expected_s = remaining_s(self._problem, self.trials, phase, len(self.team()))
+        expected_s = remaining_s(self._problem, self.trials, phase, len(self.workers()))
         if self._ladder_ends is not None:
             expected_s = max(0, self._ladder_ends - time.monotonic())
         return min(self.seconds_left(), expected_s or math.inf)
@@ -97,7 +97,7 @@ class LocalLab(RecordingLab):
         self._runner = runner
         self._started: list[tuple[Boot, Orders]] = []
 
-    def team(self) -> list[Worker]:
+    def workers(self) -> list[Worker]:
         return [Worker()]
 
     def running(self) -> list[Boot]:

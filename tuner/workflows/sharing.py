@@ -11,7 +11,7 @@ from tuner.records import Worker
 from tuner.runners.crew import Crew, Disbanded
 from tuner.runners.local import LocalRunner
 from tuner.runners.rpc import RpcRunner
-from tuner.search.lab import Lab
+from tuner.search.lab import Lab, Problem
 from tuner.store.folder import RunFolder
 from tuner.workflows.crew_lab import CrewLab
 from tuner.workflows.inspection import Site
@@ -51,7 +51,7 @@ class Agenda:
             try:
                 lab = CrewLab(slot, self._runner(slot.prepared), crew, team)
                 work(slot.prepared, lab)
-                crew.give_back(lab.team())
+                crew.give_back(lab.workers())
             except BaseException:
                 crew.disband()
                 raise
@@ -59,9 +59,12 @@ class Agenda:
         begun: list[Future[None]] = []
         with ThreadPoolExecutor(len(jobs)) as threads:
             try:
-                for position in range(len(jobs)):
-                    team = crew.take(among=len(jobs) - position)
-                    slot = self._slot(jobs[position:], at_once=max(1, crew.size))
+                for position, prepared in enumerate(jobs):
+                    # Two that took turns at one CPU would each count on having all of the time.
+                    by_host = _leans_on_cpu(prepared.problem)
+                    team = crew.take(among=len(jobs) - position, by_host=by_host)
+                    at_once = max(1, len(crew.lots(by_host=by_host)))
+                    slot = self._slot(jobs[position:], at_once)
                     begun.append(threads.submit(work_with, slot, team))
                 wait(begun, return_when=FIRST_EXCEPTION)
             except Disbanded:
@@ -94,3 +97,7 @@ class Agenda:
             logs_folder=self.folder.logs,
             listener=self.listener,
         )
+
+
+def _leans_on_cpu(problem: Problem) -> bool:
+    return problem.planner.place(problem.grid.stock).leans_on_cpu

@@ -59,9 +59,11 @@ def new_run(
     if request.out:
         check_unused(request.out.expanduser())
     service = existing_service(request.stop_unit) if request.stop_unit else None
-    # An RPC server is busy for as long as the service runs, and ends this first look early.
-    with contextlib.suppress(*[RpcBusy] if service else []):
+    try:
         site, wishes = inspect(request, listener)
+    except RpcBusy:
+        if not service:  # Otherwise the service is its client, and we look again below.
+            raise
     started = time.monotonic() if installs_server(request) else request.started
     with cluster(request.ray), stopped(service, listener):
         if service:  # The first look spared the service a stop for a slip. This one sees its VRAM.

@@ -10,14 +10,15 @@ import ray
 
 from tuner import __version__, system
 from tuner.errors import BadInput
+from tuner.gpu.card import Card
 from tuner.gpu.occupancy import check_neighbours, claim_gpus
 from tuner.gpu.sampler import Meter
-from tuner.gpu.selection import CUDA_MASK, find_cards
+from tuner.gpu.selection import MASKS, find_cards
 from tuner.llamacpp import logs
 from tuner.llamacpp.fingerprints import is_unchanged
 from tuner.llamacpp.flags import on_other_devices
 from tuner.progress import Notices
-from tuner.records import Boot, Manifest, Progress, Trial, VramPeak
+from tuner.records import Boot, Gpu, Manifest, Progress, Server, Trial, VramPeak
 from tuner.runners import Orders
 from tuner.runners.cluster.likeness import Mismatch, Unlike, check_host, counterparts, same_build
 from tuner.runners.local import LocalRunner
@@ -55,9 +56,27 @@ class _Live(Notices):
         self.latest = progress, vram
 
 
+@dataclass(frozen=True)
+class _Station:
+    """What stands here for the server and the GPUs that the run describes."""
+
+    server: Server
+    gpus: list[Gpu]
+    cards: dict[str, Card]
+    masks: dict[str, str]
+
+    def launch_for(self, boot: Boot, theirs: Sequence[Gpu]) -> Boot:
+        names = {a.device.name: b.device.name for a, b in zip(theirs, self.gpus, strict=True)}
+        env = {name: text for name, text in boot.env.items() if name not in MASKS} | self.masks
+        return boot.model_copy(
+            update={"command": on_other_devices(boot.command, names), "env": env}
+        )
+
+
 class Agent:
     def __init__(self) -> None:
         self._claims = contextlib.ExitStack()
+        self._station: _Station | None = None
         self._live: dict[int, _Live] = {}
 
     def version(self) -> str:
@@ -67,44 +86,37 @@ class Agent:
         self, manifest: Manifest, group: Sequence[str] | None, allow_busy: bool
     ) -> Post | Unlike | Mismatch:
         """Without a group, it takes the GPUs that Ray has given it."""
-        notices, cards = Notices(), find_cards()
-        self._cards = {card.id: card for card in cards}
+        notices, cards = Notices(), {card.id: card for card in find_cards()}
         group = [str(each) for each in ray.get_gpu_ids()] if group is None else group
         try:
             check_host(manifest.hardware)
             build = same_build(manifest)
-            gpus, env = counterparts(manifest, group, build, cards)
+            gpus, env = counterparts(manifest, group, build, list(cards.values()))
             self._claims.enter_context(claim_gpus(gpus, notices, allow_busy=allow_busy))
-            check_neighbours(gpus, self._cards, notices, allow_busy=allow_busy)
+            check_neighbours(gpus, cards, notices, allow_busy=allow_busy)
         except (Unlike, Mismatch) as objection:
             return objection
         except BadInput as busy:
             return Unlike(busy.cause.rstrip("."))
-        self._server = build.server
-        self._mask = env.get(CUDA_MASK)
         # Trials go by the run's own numbers, so that all workers' figures line up.
         pairs = zip(gpus, manifest.hardware.gpus, strict=True)
-        self._gpus = [ours.model_copy(update={"number": theirs.number}) for ours, theirs in pairs]
-        free_mib = [Meter(gpu, self._cards.get(gpu.card or "")).free_mib for gpu in gpus]
+        renumbered = [ours.model_copy(update={"number": theirs.number}) for ours, theirs in pairs]
+        masks = {name: text for name, text in env.items() if name in MASKS}
+        self._station = _Station(build.server, renumbered, cards, masks)
+        free_mib = [Meter(gpu, cards.get(gpu.card or "")).free_mib for gpu in gpus]
         return Post([g.number for g in gpus], free_mib, system.available_ram_mib(), notices.lines)
 
     def measure(self, runner: LocalRunner, boot: Boot, orders: Orders) -> Ended:
-        if not is_unchanged(self._server):
-            raise Mismatch(f"its {self._server.command[0]} has changed")
+        station, setting = self._station, runner.job.grid.setting
+        assert station
+        if not is_unchanged(station.server):
+            raise Mismatch(f"its {station.server.command[0]} has changed")
         live = self._live.setdefault(boot.id, _Live())
-        setting = runner.job.grid.setting
-        names = {
-            a.device.name: b.device.name for a, b in zip(setting.gpus, self._gpus, strict=True)
-        }
-        env = {name: text for name, text in boot.env.items() if name != CUDA_MASK}
-        env |= {CUDA_MASK: self._mask} if self._mask is not None else {}
-        boot = boot.model_copy(
-            update={"command": on_other_devices(boot.command, names), "env": env}
-        )
-        job = replace(runner.job, grid=Grid(runner.job.space, replace(setting, gpus=self._gpus)))
+        boot = station.launch_for(boot, setting.gpus)
+        job = replace(runner.job, grid=Grid(runner.job.space, replace(setting, gpus=station.gpus)))
         with tempfile.TemporaryDirectory() as folder:
             runner = replace(
-                runner, job=job, cards=self._cards, logs_folder=Path(folder), listener=live
+                runner, job=job, cards=station.cards, logs_folder=Path(folder), listener=live
             )
             trial = runner.measure(boot, replace(orders, watch=lambda _: live.reason_to_stop))
             return Ended(trial, logs.read_log(log_of(Path(folder), boot.id)), live.lines)

@@ -5,7 +5,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import repeat, zip_longest
 from typing import Any
 
 import ray
@@ -76,24 +76,28 @@ def hired(
     allow_busy: bool,
 ) -> Iterator[Crew]:
     """`groups` are for a cluster of our own. In any other, Ray deals out the GPUs."""
-    applicants = list(_applicants(len(manifest.hardware.gpus), groups, listener))
+    nodes = _nodes()
+    applicants = list(_applicants(nodes, len(manifest.hardware.gpus), groups, listener))
     try:
-        posts = _posts(applicants, manifest, listener, allow_busy)
+        posts = _posts(_started(applicants, listener), manifest, listener, allow_busy)
         hands = {_worker(each, post): RayHand(each.agent) for each, post in posts}
         free_mib = [min(mib) for mib in zip(*(post.free_mib for _, post in posts), strict=True)]
         room = Room(free_mib, min(post.ram_mib for _, post in posts))
         listener.say(f"{plural(len(hands), 'worker')}: {' '.join(str(w.name) for w in hands)}")
-        yield Crew(address, hands, room, listener)
+        yield Crew(address, next(iter(nodes)), hands, room, listener)
     finally:
         for applicant in applicants:
             ray.kill(applicant.agent)
 
 
 def _applicants(
-    size: int, groups: list[list[str]] | None, listener: Listener
+    nodes: Mapping[str, Mapping[str, Any]],
+    size: int,
+    groups: list[list[str]] | None,
+    listener: Listener,
 ) -> Iterator[_Applicant]:
     actor = ray.remote(Agent)
-    for host, node in _nodes().items():
+    for host, node in nodes.items():
         resources = node["Resources"]
         # On the CPU, a worker is the whole host.
         needs = {
@@ -130,41 +134,56 @@ def _nodes() -> dict[str, Mapping[str, Any]]:
     }
 
 
+def _started(applicants: Sequence[_Applicant], listener: Listener) -> list[_Applicant]:
+    """Those that run this version of tune. Any other might misread the next question."""
+    late = f"it has not started after {_START_S} s, so another job may hold its CPUs or GPUs"
+    answers = _answers([each.agent.version.remote() for each in applicants], _START_S, late)
+    for index, answer in enumerate(answers):
+        if isinstance(answer, str) and answer != __version__:
+            answers[index] = Mismatch(f"its tune is {answer}")
+    return [applicant for applicant, _ in _accepted(applicants, answers, listener)]
+
+
 def _posts(
     applicants: Sequence[_Applicant], manifest: Manifest, listener: Listener, allow_busy: bool
 ) -> list[tuple[_Applicant, Post]]:
-    late = f"it has not started after {_START_S} s, so another job may hold its CPUs or GPUs"
-    versions = _answers([each.agent.version.remote() for each in applicants], _START_S, late)
-    answers = [Mismatch(f"its tune is {v}") if isinstance(v, str) else v for v in versions]
-    sound = [index for index, version in enumerate(versions) if version == __version__]
-    asked = [
-        applicants[i].agent.enlist.remote(manifest, applicants[i].group, allow_busy) for i in sound
-    ]
-    for index, answer in zip(sound, _answers(asked, _CHECK_S, "it does not answer"), strict=True):
-        answers[index] = answer
-    hosts_by_fault: dict[str, set[str]] = defaultdict(set)
-    posts = []
-    for applicant, answer in zip(applicants, answers, strict=True):
-        if isinstance(answer, Post):
-            posts.append((applicant, answer))
-            for notice in answer.notices:
-                listener.warn(f"{applicant.host}: {notice}")
-        elif isinstance(answer, Mismatch):
-            hosts_by_fault[str(answer)].add(applicant.host)
-        else:
-            listener.warn(f"A worker on {applicant.host} is left out: {answer}.")
-            ray.kill(applicant.agent)
-    if hosts_by_fault:
-        faults = (
-            f"On {', '.join(sorted(hosts))}, {fault}." for fault, hosts in hosts_by_fault.items()
-        )
-        raise BadInput(" ".join(faults), _SAME_EVERYWHERE)
+    """One to a host at a time: a probe opens every GPU there, and would pass for a rival."""
+    hosts = dict.fromkeys(each.host for each in applicants)
+    posts: list[tuple[_Applicant, Post]] = []
+    for row in zip_longest(*([each for each in applicants if each.host == h] for h in hosts)):
+        wave = list(filter(None, row))
+        asked = [each.agent.enlist.remote(manifest, each.group, allow_busy) for each in wave]
+        posts += _accepted(wave, _answers(asked, _CHECK_S, "it does not answer"), listener)
     if not posts:
         raise BadInput(
             "No node of the cluster has free hardware like that which --gpus names here.",
             "Run tune on one of the nodes that are to be used, and check ray status.",
         )
-    return posts
+    for applicant, post in posts:
+        for notice in post.notices:
+            listener.warn(f"{applicant.host}: {notice}")
+    return sorted(posts, key=lambda each: (list(hosts).index(each[0].host), each[1].numbers))
+
+
+def _accepted(
+    applicants: Sequence[_Applicant], answers: Sequence[Any], listener: Listener
+) -> list[tuple[_Applicant, Any]]:
+    hosts_by_fault: dict[str, set[str]] = defaultdict(set)
+    accepted = []
+    for applicant, answer in zip(applicants, answers, strict=True):
+        if isinstance(answer, Mismatch):
+            hosts_by_fault[str(answer)].add(applicant.host)
+        elif isinstance(answer, Unlike):
+            listener.warn(f"A worker on {applicant.host} is left out: {answer}.")
+            ray.kill(applicant.agent)
+        else:
+            accepted.append((applicant, answer))
+    if hosts_by_fault:
+        faults = (
+            f"On {', '.join(sorted(hosts))}, {fault}." for fault, hosts in hosts_by_fault.items()
+        )
+        raise BadInput(" ".join(faults), _SAME_EVERYWHERE)
+    return accepted
 
 
 def _answers(questions: list[Any], timeout_s: float, silence: str) -> list[Any]:

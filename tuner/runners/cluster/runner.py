@@ -48,7 +48,8 @@ class RayRunner:
         log_of(self.local.logs_folder, boot.id).write_text(ended.log, encoding="utf-8")
         for notice in ended.notices:
             self.local.listener.warn(f"Worker {boot.worker}: {notice}")
-        return ended.trial
+        # Its log has the worker's own names for its GPUs. FINAL is for this machine's.
+        return ended.trial.model_copy(update={"command": boot.command, "env": boot.env})
 
 
 class _Call:
