@@ -38,6 +38,7 @@ def compare(folder, noises, name, seed):
             {
                 "noise": noise,
                 "machine": name,
+                "seed": seed,
                 "workers": count,
                 "share": share * is_sound(machine, final, problem.settings.max_kl),
                 "seconds": lab.clock_s,
@@ -47,12 +48,21 @@ def compare(folder, noises, name, seed):
     return rows
 
 
+def against_one_worker(runs):
+    """Each seed is the same machine for every size of rack, so the shares are compared in pairs."""
+    same_machine = ["noise", "machine", "seed"]
+    alone = runs[runs["workers"] == 1].set_index(same_machine)["share"].rename("alone")
+    return runs["share"] - runs.join(alone, on=same_machine)["alone"]
+
+
 def summary(runs):
     return pd.Series(
         {
             "median %": 100 * runs["share"].median(),
             "mean %": 100 * runs["share"].mean(),
             "19 of 20 %": 100 * runs["share"].quantile(0.05, interpolation="higher"),
+            "lead": 100 * runs["lead"].mean(),
+            "± at 95%": 100 * 1.96 * runs["lead"].sem(),
             "unsound": (runs["share"] == 0).sum(),
             "false gain %": 100 * runs["false gain"].mean(),
             "seconds": runs["seconds"].median(),
@@ -67,10 +77,11 @@ def main(seeds, noises):
         names, each_seed = zip(*product(SCENARIOS, range(seeds)), strict=True)
         batches = pool.map(partial(compare, folder, noises), names, each_seed)
         runs = pd.DataFrame([row for batch in batches for row in batch])
+    runs["lead"] = against_one_worker(runs)
     for noise, at_noise in runs.groupby("noise"):
         with_all = pd.concat([at_noise, at_noise.assign(machine="all")])
         table = with_all.groupby(["machine", "workers"], sort=False).apply(summary)
-        print(f"\nSimulated: {seeds} seeds, {noise:.0%} boot noise\n{table.round(1).to_string()}")
+        print(f"\nSimulated: {seeds} seeds, {noise:.0%} boot noise\n{table.round(2).to_string()}")
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ class Rig:
                 "uuid": f"GPU-{uuid.uuid4()}",
                 "name": card.name,
                 "total_mib": card.total_mib,
-                "pci": f"0000:0{index + 10:x}:00.0",
+                "pci": f"0000:{index + 10:02x}:00.0",
             }
             for index, card in enumerate(scenario.cards)
         ]
