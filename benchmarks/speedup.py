@@ -11,6 +11,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
+from simulation.lab import LOAD_S
 from simulation.scenarios import RTX_3060, Scenario
 from simulation.shapes import DENSE_8B
 from support.cluster import empty_network
@@ -18,7 +19,6 @@ from support.command import final_in, trials_in
 from support.rig import Rig
 
 TRIALS = 40
-LOAD_S = 5
 KNOBS = "ub: [512, 256, 128], t: [1, 2, 3, 4], poll: {flag: --poll, values: [0, 25, 50, 75, 99]}"
 FASTER = "--poll 99"
 """The last of the openings, so that neither search gives up early for want of a new leader."""

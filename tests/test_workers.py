@@ -11,6 +11,7 @@ from simulation.scenarios import RTX_4090, SCENARIOS, Scenario
 from simulation.shapes import DENSE_8B, write_shape
 from tuner.llamacpp.model import read_model
 from tuner.records import Objective, Phase, Status, Verdict, Worker
+from tuner.search import schedule
 from tuner.search.faults import Faults
 from tuner.search.schedule import search_boots
 from tuner.search.standings import Standings
@@ -93,6 +94,15 @@ def test_no_configuration_is_searched_twice_and_the_budget_holds(run):
     searched = [trial for trial in lab.trials if trial.phase is Phase.SEARCH]
     assert 20 < len(searched) <= 30
     assert set(Counter(lab.problem.grid.identity(t.params) for t in searched).values()) == {1}
+
+
+def test_no_worker_idles_through_the_last_of_a_large_budget(run, monkeypatch):
+    monkeypatch.setattr(schedule, "may_explore", lambda *_: True)
+    _, lab = run(ROOMY, hosts(*map(Steady, (1, 1, 1, 1))), space=FLAT, trials=24)
+
+    starts = sorted(lab.spans[t.id][0] for t in lab.trials if t.phase is Phase.SEARCH)
+    assert len(starts) == 24
+    assert len(set(starts)) == 24 / 4
 
 
 def test_a_trial_that_leans_on_the_cpu_has_its_host_to_itself(run):

@@ -11,6 +11,7 @@ from tuner.search.openings import Openings
 from tuner.search.screening import objection
 from tuner.search.standings import Standings
 from tuner.search.study import Study
+from tuner.space.grid import Identity
 
 
 class Chooser:
@@ -19,6 +20,7 @@ class Chooser:
         self._study = study
         self._exhausted: set[tuple[int, int]] = set()
         """Leaders whose openings are spent. A shortage of memory can open some again."""
+        self._likely: set[Identity] = set()
 
     def choose(self, standings: Standings, running: Sequence[Boot]) -> Errand | None:
         grid, trials = self._problem.grid, standings.trials
@@ -39,9 +41,12 @@ class Chooser:
         state = (leader.id if leader else 0, sum(trial.lacked_memory for trial in trials))
         if state not in self._exhausted:
             openings = Openings(problem, standings, leader, running)
-            yield from openings.likely()
-            # A trial that is running may lead to more openings, which have first call on the boots.
-            if running and not schedule.has_boots_to_spare(problem, earlier, running):
+            for plan in openings.likely():
+                self._likely.add(problem.grid.identity(plan.params))
+                yield plan
+            # An opening that is running may lead to more, which have first call on the boots.
+            hopeful = [b for b in running if problem.grid.identity(b.params) in self._likely]
+            if hopeful and not schedule.has_boots_to_spare(problem, earlier, hopeful):
                 return
             yield from openings.unlikely() if exploring else ()
             if not running:
