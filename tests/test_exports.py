@@ -9,14 +9,19 @@ import shutil
 import subprocess
 import sys
 
-import httpx
 import optuna
 import pytest
 import yaml
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from support.command import answer_of, final_in, is_up, run_tune, running, trials_in, wait_until
+from support.command import (
+    answer_of,
+    answer_of_preset,
+    final_in,
+    run_tune,
+    trials_in,
+)
 from support.systemctl import words_of
 from support.systemd import needs_analyze, verify
 from tuner.exports.served import Served
@@ -25,7 +30,6 @@ from tuner.exports.shell import shell_script
 from tuner.exports.swap import llama_swap
 from tuner.exports.systemd import drop_in, service_unit
 from tuner.launches.unit import parse_unit
-from tuner.llamacpp.client import free_port
 from tuner.records import Final
 
 AWKWARD = st.text(""" \t\n\r"'\\%$;#{}=`*~!&|<>-@:+aZ0é漢\x1b\x7f""", max_size=8) | st.sampled_from(
@@ -72,20 +76,11 @@ def test_the_units_command_starts_a_real_server(real_run):
 
 def test_the_preset_starts_a_real_server_with_the_measured_flags(real_run, tmp_path):
     exported(real_run, "preset", "--output", preset := tmp_path / "models.ini")
-    command, port = final_in(real_run)["command"], free_port()
-    with (
-        running([command[0], "--models-preset", preset, "--port", port]) as router,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as http,
-    ):
-        wait_until(lambda: is_up(port))
-        request = {"model": "a $b %c", "prompt": "Hi", "n_predict": 8, "ignore_eos": True}
-        answer = http.post("/completion", json=request).json()
-        (model,) = http.get("/models").json()["data"]
-        router.terminate()
-        router.wait()
+    command = final_in(real_run)["command"]
+    answer, arguments = answer_of_preset(command[0], preset, "a $b %c")
 
     assert answer["tokens_predicted"] == 8
-    assert {command[2], "--no-mmap", "256", "chatml"} <= set(model["status"]["args"])
+    assert {command[2], "--no-mmap", "256", "chatml"} <= set(arguments)
     assert "'GGML_MARK=a " in preset.read_text().partition("; Start it with:")[2]
 
 

@@ -155,6 +155,17 @@ def test_nothing_is_left_or_lost_when_an_actor_and_then_the_driver_is_killed(net
     assert {trial["worker"] for trial in trials[len(before) :]} == {None}
 
 
+def test_a_ladders_rungs_are_spread_over_this_machines_groups(network, tmp_path):
+    rig = Rig(tmp_path, Scenario(DENSE_8B, (RTX_3060,) * 5, ctx=2048), speed_up=1000)
+    arguments = ["ladder", "--model", rig.model, "--server", rig.server, "--out", rig.run]
+    arguments += ["--ctx", "1k,2k,4k", "--gpus", "2,3", "--ray", "local", "--json"]
+    rows = json.loads(network.run_tune(arguments, rig.env).stdout)["rows"]
+
+    assert [(row["ctx"], row["status"]) for row in rows] == [(n, "ok") for n in (1024, 2048, 4096)]
+    groups = Counter(trial["worker"].rpartition(":")[2] for trial in trials_in(rig.run))
+    assert (groups.keys(), groups.total()) == ({"0,1", "2,3"}, 3)
+
+
 def test_an_address_with_no_cluster_is_an_error(tmp_path):
     rig = Rig(tmp_path)
     nobody = f"127.0.0.1:{free_port()}"

@@ -15,6 +15,7 @@ from support.cluster import descendants
 from support.command import (
     TUNE,
     answer_of,
+    answer_of_preset,
     final_in,
     printed_command,
     run_tune,
@@ -169,6 +170,9 @@ def test_a_real_server_on_two_real_rpc_servers_is_tuned_to_a_final_that_starts(
         # Neither holds the whole model, so both must be used.
         done = run_tune(*arguments, "--rpc", f"{one},{two}", "--vram-limit", 8, "--", "-ub", 64)
         assert answer_of(printed_command(done.stdout))["tokens_predicted"] == 8
+        # The router puts the flags in an order of its own, and --rpc must stay before --device.
+        run_tune("export", run, "--format", "preset", "--output", preset := tmp_path / "m.ini")
+        assert answer_of_preset(SOURCE_BUILD, preset, "tiny")[0]["tokens_predicted"] == 8
 
     final = final_in(run)
     assert [gpu["rpc"] for gpu in final["vram"]] == [one, two]

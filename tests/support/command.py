@@ -90,3 +90,19 @@ def answer_of(shell_line, prompt="Hello", env=None):
         wait_until(is_ready, 120)
         request = {"prompt": prompt, "n_predict": 8, "ignore_eos": True, "temperature": 0}
         return http.post("/completion", json=request).raise_for_status().json()
+
+
+def answer_of_preset(program, preset, name):
+    """The completion that a router gives from that section, and the arguments of its server."""
+    port = free_port()
+    with (
+        running([program, "--models-preset", preset, "--port", port]) as router,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as http,
+    ):
+        wait_until(lambda: is_up(port))
+        request = {"model": name, "prompt": "Hi", "n_predict": 8, "ignore_eos": True}
+        answer = http.post("/completion", json=request).json()
+        (model,) = [each for each in http.get("/models").json()["data"] if each["id"] == name]
+        router.terminate()
+        router.wait()
+    return answer, model["status"]["args"]
