@@ -4,18 +4,14 @@ python benchmarks/racks.py [SEEDS] [NOISE ...]
 """
 
 import sys
-import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import pandas as pd
-from simulated import FLAT_SPACE, claims_false_gain, model_of
+from simulated import FLAT_SPACE, claims_false_gain, model_of, on_every_machine
 
 from simulation.lab import lab_for, rack, simulate
 from simulation.scenarios import SCENARIOS
-from simulation.shapes import write_shape
 from simulation.truth import is_sound, optimum_tps
 from tuner.search.openings import baseline_plan
 
@@ -71,12 +67,7 @@ def summary(runs):
 
 
 def main(seeds, noises):
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor() as pool:
-        for index, scenario in enumerate(SCENARIOS.values()):
-            write_shape(Path(folder, f"{index}.gguf"), scenario.shape)
-        names, each_seed = zip(*product(SCENARIOS, range(seeds)), strict=True)
-        batches = pool.map(partial(compare, folder, noises), names, each_seed)
-        runs = pd.DataFrame([row for batch in batches for row in batch])
+    runs = on_every_machine(compare, seeds, noises)
     runs["lead"] = against_one_worker(runs)
     for noise, at_noise in runs.groupby("noise"):
         with_all = pd.concat([at_noise, at_noise.assign(machine="all")])

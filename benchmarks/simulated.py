@@ -149,13 +149,17 @@ def summary(runs):
     )
 
 
-def main(seeds, noises):
+def on_every_machine(rows_of, seeds, noises):
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor() as pool:
         for index, scenario in enumerate(SCENARIOS.values()):
             write_shape(Path(folder, f"{index}.gguf"), scenario.shape)
         names, each_seed = zip(*product(SCENARIOS, range(seeds)), strict=True)
-        batches = pool.map(partial(compare, folder, noises), names, each_seed)
-        runs = pd.DataFrame([row for batch in batches for row in batch])
+        batches = pool.map(partial(rows_of, folder, noises), names, each_seed)
+        return pd.DataFrame([row for batch in batches for row in batch])
+
+
+def main(seeds, noises):
+    runs = on_every_machine(compare, seeds, noises)
     for noise, at_noise in runs.groupby("noise"):
         table = at_noise.groupby("machine", sort=False).apply(summary)
         table.loc["all"] = summary(at_noise)

@@ -1,6 +1,7 @@
 import copy
 import os
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -21,6 +22,9 @@ EXTRA_SERVER = os.environ.get("TUNE_TEST_SERVER")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    # Under nohup, tune would inherit that and rightly outlive the hang-ups that tests send it.
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

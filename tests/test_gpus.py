@@ -9,6 +9,7 @@ import pytest
 from simulation.scenarios import RTX_3060, RTX_4090, SCENARIOS
 from simulation.shapes import DENSE_70B
 from support.command import TUNE, final_in, run_tune, running, trials_in, wait_until
+from support.nvml.pynvml import born
 from support.rig import ROOMY, Rig
 from tuner.llamacpp.client import free_port
 
@@ -95,7 +96,8 @@ def test_another_server_on_the_gpu_is_named_unless_allowed(tmp_path):
 
 def test_other_load_gets_a_warning_and_less_of_the_model(tmp_path):
     rig = Rig(tmp_path)
-    (rig.folder / f"vram-{os.getpid()}.json").write_text(json.dumps({"0": 9000}))
+    held = {"born": born(os.getpid()), "0": 9000}
+    (rig.folder / f"vram-{os.getpid()}.json").write_text(json.dumps(held))
 
     assert "GPU 0 is in use (9000 MiB held)" in rig.tune(*BASELINE_ONLY).stderr
     first, second = map(int, final_in(rig.run)["params"]["tensorSplit"].split(","))

@@ -235,6 +235,15 @@ def test_real_builds_swapped_in_place(old, new, tiny_model, tmp_path):
     assert max(trial["kl_from_last_build"] or 0 for trial in trials_in(run)) < 0.01
 
 
+def cut_to(old, new):
+    """Without the keys that later releases have added, at any depth."""
+    if isinstance(old, dict):
+        return {key: cut_to(value, new[key]) for key, value in old.items()}
+    if isinstance(old, list):
+        return [cut_to(*pair) for pair in zip(old, new, strict=True)]
+    return new
+
+
 def test_a_folder_of_format_1_opens_whole_and_can_be_retuned(server, tiny_model, tmp_path):
     run = shutil.copytree(FORMAT_1, tmp_path / "run")
     for path in run.glob("*.json*"):
@@ -242,8 +251,9 @@ def test_a_folder_of_format_1_opens_whole_and_can_be_retuned(server, tiny_model,
         path.write_text(text.replace("/opt/llama/llama-server", str(server)))
     stored, saved = read_run(run), json.loads((run / "results.json").read_text())
 
-    assert len(stored.trials) == len(trials_in(run))
-    assert stored.finals()[0].model_dump(mode="json").items() >= final_in(run).items()
-    assert json.loads(run_tune("resume", run, "--json").stdout)["rows"][:-1] == saved[:-1]
+    written = [*trials_in(run), final_in(run)]
+    read = [record.model_dump(mode="json") for record in (*stored.trials, *stored.finals())]
+    assert cut_to(written, read) == written
+    assert cut_to(saved, json.loads(run_tune("resume", run, "--json").stdout)["rows"]) == saved
     run_tune("retune", run, "--force", expect=(0, 3))
     assert trials_in(run)[final_in(run)["reference_trial"] - 1]["kl_from_last_build"] < 0.001
