@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -135,8 +136,11 @@ def test_nothing_is_left_or_lost_when_an_actor_and_then_the_driver_is_killed(net
         second = hanging(2)
         wait_until(lambda: is_gone(first.pid), 10)
         actor, helpers = second.parent().parent(), ray_processes(psutil.Process(tune.pid))
+        scratch = actor.environ()["RAY_TMPDIR"]
+        assert not network.is_isolated or network.listening_hosts() == {"127.0.0.1"}
     wait_until(lambda: is_gone(second.pid) and is_gone(actor.pid), 30)
     kill_all(helpers)  # Two of Ray's own take a minute to notice.
+    shutil.rmtree(scratch, ignore_errors=True)
 
     with network.tune(["resume", rig.run, "--ray", "local"], rig.env) as tune:
         third = hanging(3)
@@ -146,7 +150,7 @@ def test_nothing_is_left_or_lost_when_an_actor_and_then_the_driver_is_killed(net
 
     before = trials_in(rig.run)
     rig.configure(faults={})
-    rig.resume()
+    assert "Without --ray" in rig.resume().stderr
     trials = trials_in(rig.run)
     assert trials[: len(before)] == before
     searched = [(t["params"]["ub"], t["status"]) for t in trials if t["phase"] == "search"]
@@ -162,8 +166,8 @@ def test_a_ladders_rungs_are_spread_over_this_machines_groups(network, tmp_path)
     rows = json.loads(network.run_tune(arguments, rig.env).stdout)["rows"]
 
     assert [(row["ctx"], row["status"]) for row in rows] == [(n, "ok") for n in (1024, 2048, 4096)]
-    groups = Counter(trial["worker"].rpartition(":")[2] for trial in trials_in(rig.run))
-    assert (groups.keys(), groups.total()) == ({"0,1", "2,3"}, 3)
+    assert {row["worker"].rpartition(":")[2] for row in rows} == {"0,1", "2,3"}
+    assert len(trials_in(rig.run)) == 3
 
 
 def test_an_address_with_no_cluster_is_an_error(tmp_path):
@@ -171,7 +175,7 @@ def test_an_address_with_no_cluster_is_an_error(tmp_path):
     nobody = f"127.0.0.1:{free_port()}"
     assert f"No Ray cluster answers at {nobody}" in rig.tune("--ray", nobody, expect=2).stderr
     assert "no scheme" in rig.tune("--ray", "ray://127.0.0.1:1", expect=2).stderr
-    assert "not HOST:PORT" in rig.tune("--ray", "6379", expect=2).stderr
+    assert "not HOST:PORT, local or auto" in rig.tune("--ray", "6379", expect=2).stderr
     with socket.create_server(("127.0.0.1", 0)) as mute:
         address = f"127.0.0.1:{mute.getsockname()[1]}"
         env = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

@@ -66,6 +66,9 @@ def test_remote_devices_hold_their_share_in_the_results_and_exports(rig):
     assert f"--rpc {rig.rpc} --device RPC0,RPC1,CUDA0" in printed_command(done.stdout)
     assert f"In trial 1, the RPC server {first} or {second} dropped out" in done.stderr
     assert {trial["status"] for trial in trials_in(rig.run)} == {"ok"}
+    second_try, _, first_try = (rig.run / "logs/0001.log").read_text().partition("the first try")
+    assert ("dropped out" in second_try, "dropped out" in first_try) == (False, True)
+    assert "keeps nothing" not in done.stdout
     unit = run_tune("export", rig.run, "--format", "systemd", env=rig.env).stdout
     assert f"--rpc {rig.rpc} --device" in unit
     assert "After=network-online.target" in unit
@@ -99,8 +102,18 @@ def test_a_remote_shortage_is_on_the_right_device(rig):
     assert (failed["status"], failed["shortage"]["gpu"]) == ("oom", 2)
 
 
+def test_repeated_options_add_up_and_a_server_that_holds_nothing_is_named(rig):
+    first, second = (server.endpoint for server in rig.servers)
+    more = ["--gpus", "0,RPC1", "--trials", 0, "--no-validate"]
+    summary = " ".join(rig.tune("--rpc", first, "--rpc", second, *more).stdout.split())
+
+    assert f"--rpc {rig.rpc} --device CUDA0,RPC1" in summary
+    assert f"It keeps nothing on {first}." in summary
+    assert "Nothing else was tried." in summary
+
+
 def test_a_baseline_supplies_its_servers_and_their_order(rig):
-    baseline = f"--rpc {rig.rpc} --device CUDA0,RPC1"
+    baseline = f"--rpc {rig.rpc.replace(',', ' --rpc ')} --device CUDA0,RPC1"
     plan = json.loads(rig.tune("--baseline", baseline, "--dry-run", "--json").stdout)
 
     assert f"--rpc {rig.rpc} --device CUDA0,RPC1" in " ".join(plan["candidates"][0]["command"])
@@ -113,6 +126,7 @@ def test_what_cannot_work_is_refused(rig, server, tiny_model):
     assert "Use tune's --rpc" in refusal("--", "--rpc", rig.rpc)
     assert "Leave out --ray" in refusal("--rpc", rig.rpc, "--ray", "local")
     assert "offers this llama-server no device" in refusal("--rpc", f"localhost:{rig.rpc[-5:]}")
+    assert "go by name: RPC0" in refusal("--rpc", rig.rpc, "--gpus", 2)
     packaged = ["--model", tiny_model, "--server", server, "--rpc", rig.rpc]
     assert "-DGGML_RPC=ON" in run_tune(*packaged, expect=2).stderr
     assert not rig.launches
@@ -123,6 +137,16 @@ def test_a_server_with_a_client_is_busy(rig):
     with socket.create_connection(endpoint.split(":")):
         assert rpc.trouble_with(endpoint, 0.1) == rpc.BUSY
     assert rpc.trouble_with(endpoint, 5) is None
+
+
+def test_one_server_under_two_names_is_refused(rig, monkeypatch):
+    monkeypatch.setattr(rpc, "_CONNECT_S", 1)
+    first, second = (server.endpoint for server in rig.servers)
+    alias = first.replace("127.0.0.1", "localhost")
+
+    rpc.check_servers([first, second])
+    with pytest.raises(BadInput, match=f"{first} and {alias} are the same"):
+        rpc.check_servers([first, second, alias])
 
 
 def test_a_busy_server_whose_queue_has_filled_is_not_called_down(monkeypatch):

@@ -5,6 +5,8 @@ import json
 import os
 import subprocess
 import sys
+import textwrap
+from ipaddress import ip_address
 from pathlib import Path
 
 import psutil
@@ -47,6 +49,17 @@ class Network:
         """The kernel counts every packet, and every connection, for which it has no route."""
         names, values = Path(f"/proc/{self._pid}/net/snmp").read_text().splitlines()[:2]
         return int(dict(zip(names.split(), values.split(), strict=True))["OutNoRoutes"])
+
+    def listening_hosts(self):
+        """An IPv4 address that is mapped into IPv6 is given as itself."""
+        hosts = set()
+        for table in Path(f"/proc/{self._pid}/net").glob("tcp*"):
+            for _, local, _, state, *_ in map(str.split, table.read_text().splitlines()[1:]):
+                if state == "0A":
+                    words = textwrap.wrap(local.partition(":")[0], 8)
+                    host = ip_address(b"".join(bytes.fromhex(word)[::-1] for word in words))
+                    hosts.add(str(getattr(host, "ipv4_mapped", None) or host))
+        return hosts
 
     def tune(self, arguments, env=None, **options):
         """A context in which it runs, with its output in pipes."""

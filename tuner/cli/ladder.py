@@ -42,7 +42,8 @@ def print_ladder(climbed: Climbed, arguments: Namespace) -> int:
             }
         )
     elif arguments.format == "csv":
-        print_data(csv_text([row.model_dump(exclude={"params"}) for row in result.rows]).encode())
+        left_out = {"params"} if any(row.worker for row in result.rows) else {"params", "worker"}
+        print_data(csv_text([row.model_dump(exclude=left_out) for row in result.rows]).encode())
     elif arguments.format == "markdown":
         table = markdown_table([{"model": row.model, **cells(row)} for row in result.rows])
         remarks = [

@@ -16,9 +16,9 @@ def with_remote(
     by_name = {device.name.lower(): device for device in remote}
     words = [word.lower() if _is_remote(word) else word for word in words_of(wanted)]
     named = list(filter(_is_remote, words))
+    offered = ", ".join(f"{device.name} ({device.rpc})" for device in remote)
     for word in named:
         if word not in by_name or named.count(word) > 1:
-            offered = ", ".join(f"{device.name} ({device.rpc})" for device in remote)
             raise BadInput(
                 f"--gpus names {word.upper()} twice."
                 if word in by_name
@@ -26,7 +26,13 @@ def with_remote(
                 f"Choose among {offered}." if remote else "Give --rpc the servers' addresses.",
             )
     own = [word for word in words if word not in named]
-    local, env = select_local((",".join(own) or "none") if named else wanted)
+    try:
+        local, env = select_local((",".join(own) or "none") if named else wanted)
+    except BadInput as error:
+        if not remote:
+            raise
+        remedy = f"Remote devices go by name: {offered}. As for this machine's: {error.remedy}"
+        raise BadInput(error.cause, remedy) from error
     if named and len(local) != len(own):
         raise BadInput(f"--gpus {wanted} mixes names with all or none.", "Name each GPU.")
     first = max((gpu.number for gpu in local), default=-1) + 1

@@ -73,7 +73,7 @@ def _take(baseline: Baseline, name: str, flag: str, values: list[str], folder: P
         case "--main-gpu":
             baseline.main_gpu = _number(flag, values[0])
         case "--rpc":
-            baseline.rpc = _endpoints(values[0])
+            baseline.rpc = list(dict.fromkeys([*baseline.rpc, *_endpoints(values[0])]))
 
 
 def _endpoints(text: str) -> list[str]:

@@ -1,5 +1,6 @@
 """llama.cpp's RPC servers, which lend it the devices of other hosts."""
 
+import contextlib
 import re
 import socket
 import time
@@ -60,6 +61,21 @@ def check_servers(endpoints: Sequence[str]) -> None:
                 f"The RPC server {endpoint} {trouble}.",
                 "Start it with an address that this machine can reach, and check the port.",
             )
+    _check_distinct(endpoints)
+
+
+def _check_distinct(endpoints: Sequence[str]) -> None:
+    """llama.cpp would wait for itself. Whatever its names, a server is busy while we hold it."""
+    for position, endpoint in enumerate(endpoints[:-1]):
+        with (
+            contextlib.suppress(OSError),  # It has just gone down, which the next step will say.
+            socket.create_connection(split_address(endpoint), _CONNECT_S),
+        ):
+            for other in endpoints[position + 1 :]:
+                if trouble_with(other, _CONNECT_S) == BUSY:
+                    raise BadInput(
+                        f"{endpoint} and {other} are the same RPC server.", "Give it only once."
+                    )
 
 
 def trouble_with(endpoint: str, patience_s: float) -> str | None:

@@ -29,6 +29,7 @@ class Rung(Record):
     cache_reused: bool | None = None
     params: Params = {}
     trial: int | None = None
+    worker: str | None = None
 
 
 class Ladder(Record):

@@ -18,7 +18,7 @@ def job_summary(
     paragraphs = [fill(job_line(manifest, job), _WIDTH)]
     objective = manifest.request.objective
     searched = _once_each([t for t in trials if t.decode_speeds and t.phase is not Phase.CONFIRM])
-    units = "tok/s; VRAM is peak MiB on each GPU" if manifest.hardware.gpus else "tok/s"
+    units = "tok/s; peak MiB on each GPU" if manifest.hardware.gpus else "tok/s"
     if searched:
         paragraphs.append(
             f"One boot each, so small differences are noise ({units}):\n"
@@ -38,9 +38,9 @@ def job_summary(
 
 
 def final_notes(manifest: Manifest, trials: Sequence[Trial], final: Final) -> list[str]:
-    spread = f"The fresh boots ran on {', '.join(final.workers)}."
+    spread = f"The fresh boots ran on {' '.join(sorted(final.workers))}."
     return [
-        _verdict(manifest, final),
+        _verdict(manifest, trials, final),
         *[spread] * bool(final.workers),
         *_output_notes(manifest, trials, final),
         *_fit_notes(manifest, final),
@@ -64,7 +64,7 @@ def _failure_line(trial: Trial) -> str:
     return fill(line, _WIDTH, subsequent_indent="    ")
 
 
-def _verdict(manifest: Manifest, final: Final) -> str:
+def _verdict(manifest: Manifest, trials: Sequence[Trial], final: Final) -> str:
     if final.verdict is Verdict.BASELINE_FAILED:
         why = f" (it {fault})" if (fault := manifest.request.baseline_fault) else ""
         return f"The baseline failed{why}, so there is no gain to report. FINAL works."
@@ -73,6 +73,8 @@ def _verdict(manifest: Manifest, final: Final) -> str:
         missed = f" A gain of up to {final.could_have_missed:.1%} could have been missed."
     elif final.could_have_missed == 0:
         missed = " Everything else that was tried was clearly slower."
+    elif not any(trial.phase is Phase.SEARCH for trial in trials):
+        missed = " Nothing else was tried."
     if not (final.gain and final.decode_gain and final.prefill_gain):
         return f"No gain: FINAL is the baseline.{missed}"
     gains = {final.objective.value: final.gain}
@@ -134,6 +136,9 @@ def _fit_notes(manifest: Manifest, final: Final) -> list[str]:
         notes = [f"NOT validated at full context ({reason}): a long prompt may run out of memory."]
     if servers := manifest.launch.rpc:
         notes.append(f"FINAL needs its RPC servers to be up and free: {', '.join(servers)}.")
+        in_use = {peak.get("rpc") for peak in final.vram if peak["used"]}
+        if idle := " and ".join(server for server in servers if server not in in_use):
+            notes.append(f"It keeps nothing on {idle}. To need fewer, tune again with fewer.")
     if "server log" in (final.vram_source or ""):
         notes.append("VRAM is the server's own buffer sizes, without the driver's overhead.")
     return notes

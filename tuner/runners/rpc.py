@@ -26,15 +26,17 @@ class RpcRunner:
         log_path = log_of(self.local.logs_folder, boot.id)
         while True:
             self._wait_for_servers()
-            is_second_try = _dropped_out_before(boot, log_path)
+            first_log = _log_of_dropout(boot, log_path)
             trial = self.local.measure(boot, orders)
-            if not (cause := self._dropout(trial, log_path)):
+            cause = self._dropout(trial, log_path)
+            if first_log:
+                _append(log_path, f"tune: the log of the first try follows\n{first_log}")
+            if not cause:
                 return trial
-            if is_second_try:
+            if first_log:
                 verdict = {"status": Status.CRASHED, "cause": f"{cause}, for the second time"}
                 return trial.model_copy(update={**verdict, "shortage": None, "refused": {}})
-            with log_path.open("a") as log:  # So that a resumed run knows of it too.
-                log.write(f"\n{_MARK}\n")
+            _append(log_path, _MARK)  # So that a resumed run knows of it too.
             self.local.listener.warn(f"In trial {boot.id}, {cause}. The trial will run again.")
 
     def _wait_for_servers(self) -> None:
@@ -54,6 +56,12 @@ class RpcRunner:
         return f"the RPC server {' or '.join(gone or endpoints)} dropped out{stage}"
 
 
-def _dropped_out_before(boot: Boot, log_path: Path) -> bool:
+def _log_of_dropout(boot: Boot, log_path: Path) -> str | None:
     log = logs.read_log(log_path) if log_path.exists() else ""
-    return _MARK in log and log.startswith(f"$ {system.shell_line(boot.command, boot.env)}")
+    is_same_launch = log.startswith(f"$ {system.shell_line(boot.command, boot.env)}")
+    return log if is_same_launch and _MARK in log else None
+
+
+def _append(log_path: Path, text: str) -> None:
+    with log_path.open("a", encoding="utf-8") as log:
+        log.write(f"\n{text}\n")

@@ -37,6 +37,7 @@ def rung_of(job: Job, trial: Trial) -> Rung:
             "cache_reused": all(turn.reused_cache for turn in warm) if warm else None,
             "params": trial.params,
             "trial": trial.id,
+            "worker": trial.worker,
         }
     )
 

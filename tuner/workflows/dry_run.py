@@ -37,7 +37,7 @@ def dry_run(request: Request, listener: Listener) -> DryRun:
     site, wishes = inspect(request, listener)
     if request.ray:
         with (
-            cluster(request.ray),
+            cluster(request.ray, listener),
             exclusive_hardware(site, listener, allow_busy=True, ray=request.ray) as site,
         ):
             return _plan(site, wishes, listener)

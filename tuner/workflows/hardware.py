@@ -11,8 +11,11 @@ from tuner.runners.cluster.connection import LOCAL, connected
 from tuner.workflows.inspection import Site
 
 
-def cluster(address: str | None) -> contextlib.AbstractContextManager[None]:
-    return connected(address) if address else contextlib.nullcontext()
+def cluster(address: str | None, listener: Listener) -> contextlib.AbstractContextManager[None]:
+    if not address:
+        return contextlib.nullcontext()
+    listener.say(f"{'Starting' if address == LOCAL else 'Joining'} Ray, and checking its workers.")
+    return connected(address)
 
 
 @contextlib.contextmanager

@@ -75,7 +75,7 @@ class RecordingLab(Lab):
 
     def _announce(self, trial: Trial) -> Trial:
         leader = Standings(self._problem, self.trials).leader
-        self.listener.trial_finished(trial, leader.trial if leader else None)
+        self.listener.trial_finished(trial, leader.latest if leader else None)
         return trial
 
     def _unchanged_build(self) -> str:

@@ -39,7 +39,9 @@ def resume(
             run = reported(folder, {}, listener)
             return Climbed(path, folder.rungs()) if is_ladder else run
         check_spreadable(folder.manifest.launch.rpc, ray)
-        with cluster(ray), stopped(service, listener):
+        if not ray and any(trial.worker for trial in folder.current_trials()[-1:]):
+            listener.say("Without --ray, the rest of the trials run here, one at a time.")
+        with cluster(ray, listener), stopped(service, listener):
             site = _same_site(folder.manifest, pending)
             with exclusive_hardware(site, listener, allow_busy=allow_busy, ray=ray) as site:
                 settle_lost_trial(folder, listener)

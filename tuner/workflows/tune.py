@@ -65,7 +65,7 @@ def new_run(
         if not service:  # Otherwise the service is its client, and we look again below.
             raise
     started = time.monotonic() if installs_server(request) else request.started
-    with cluster(request.ray), stopped(service, listener):
+    with cluster(request.ray, listener), stopped(service, listener):
         if service:  # The first look spared the service a stop for a slip. This one sees its VRAM.
             site, wishes = inspect(request, listener)
         with exclusive_hardware(

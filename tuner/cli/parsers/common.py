@@ -42,7 +42,7 @@ def add_booting_options(add: Add) -> None:
 
 
 def add_ray_option(add: Add) -> None:
-    purpose = "spread the trials over a Ray cluster, or with local, over this machine's GPUs"
+    purpose = "spread the trials over a Ray cluster (HOST:PORT or auto), or local GPUs (local)"
     add("--ray", metavar="ADDRESS", type=checked(_cluster), help=purpose)
 
 
@@ -51,7 +51,10 @@ def _cluster(text: str) -> str:
         return text.lower()
     if "://" in text:
         raise ValueError("run tune on a node of the cluster, and give HOST:PORT with no scheme")
-    split_address(text)
+    try:
+        split_address(text)
+    except ValueError as error:
+        raise ValueError(f"{error}, local or auto") from error
     return text
 
 

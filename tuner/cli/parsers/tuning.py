@@ -120,14 +120,14 @@ def add_tuning_options(parser: Parser) -> None:
 def add_hardware_options(add: Add) -> None:
     # fmt: off
     add("--gpus", metavar="LIST",
-        help="numbers as in nvidia-smi, UUIDs, names such as Vulkan0, all (default) or none")
+        help="numbers as in nvidia-smi, UUIDs, names like Vulkan0 or RPC0, all (default) or none")
     add("--server", metavar="PATH",
         help="llama-server, its folder, or conda-forge[=BUILD] to install one (default: PATH)")
     add("--headroom", dest="headroom_mib", metavar="MIB", type=checked(parse_mib),
         help=f"leave this much free on each GPU (default: {Request.headroom_mib})")
     add("--vram-limit", dest="vram_limit_mib", metavar="MIB[,MIB]", type=checked(limits),
         help="use at most this much of each GPU")
-    add("--rpc", metavar="HOST:PORT,...", type=checked(parse_endpoints),
+    add("--rpc", metavar="HOST:PORT,...", type=checked(parse_endpoints), action="extend",
         help="also place the model on the devices of these llama.cpp RPC servers")
     add_ray_option(add)
     # fmt: on

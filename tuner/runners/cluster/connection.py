@@ -18,6 +18,7 @@ from tuner.units import MIB, split_address
 
 LOCAL = "local"
 _AUTO = "auto"
+_GIVE_ADDRESS = "Give --ray the address that ray start printed, or local."
 _CONNECT_S = 3
 _OBJECT_STORE_MIB = 128  # The default sets a third of the RAM aside.
 _AS_A_GUEST = {
@@ -92,6 +93,8 @@ def _init(address: str, options: Mapping[str, Any]) -> None:
             **options,
         )
     except Exception as error:  # They are of many kinds, from Python and from C++.
+        if address == _AUTO and "Could not find any running Ray" in str(error):
+            raise BadInput("No Ray cluster is running on this machine.", _GIVE_ADDRESS) from error
         raise BadInput(
             f"Cannot join the Ray cluster at {address}: {last_line(error)}.",
             "Check ray status. tune must run on one of the cluster's nodes, "
@@ -112,10 +115,7 @@ def _check_listens(address: str) -> None:
     try:
         socket.create_connection(split_address(address), _CONNECT_S).close()
     except (OSError, UnicodeError) as error:
-        raise BadInput(
-            f"No Ray cluster answers at {address} ({error}).",
-            "Give --ray the address that ray start printed, or local.",
-        ) from error
+        raise BadInput(f"No Ray cluster answers at {address} ({error}).", _GIVE_ADDRESS) from error
 
 
 @contextlib.contextmanager
