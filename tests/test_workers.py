@@ -50,7 +50,9 @@ def search_ended_s(lab):
     return max(lab.spans[trial.id][1] for trial in lab.trials if trial.phase is Phase.SEARCH)
 
 
-@pytest.mark.parametrize("odd_one", [Steady(1.2), Steady(0.8), Steady(0.7, 1)])
+@pytest.mark.parametrize(
+    "odd_one", [Steady(1.2), Steady(0.8), Steady(0.7, 1), Steady(0.9, 0.5, 0.9)]
+)
 def test_a_workers_speed_or_its_bad_first_boot_is_not_taken_for_a_gain(run, odd_one):
     outcome, lab = run(ROOMY, hosts(Steady(1), odd_one, Steady(1)), space=FLAT, trials=20)
 
@@ -117,6 +119,16 @@ def test_a_trial_that_leans_on_the_cpu_has_its_host_to_itself(run):
     assert any(trial.leans_on_cpu for trial in lab.trials)
     assert not any(trial.leans_on_cpu for pair in neighbours for trial in pair)
     assert all(one.worker != other.worker for one, other in neighbours)
+
+
+def test_a_step_back_is_not_barred_by_a_trial_that_is_itself_too_large(tmp_path):
+    """Side by side, one choice is often placed twice. Here neither placement survives the proof."""
+    scenario = SCENARIOS["MoE on 24 GB"]
+    model = read_model(write_shape(tmp_path / "model.gguf", scenario.shape))
+    outcome, lab = simulate(model, scenario.machine(model, 6), seed=6, workers=rack(16, seed=6))
+
+    assert any(trial.phase is Phase.VALIDATE and trial.lacked_memory for trial in lab.trials)
+    assert outcome.gains[Objective.DECODE].ratio > 1.8
 
 
 def test_time_is_kept_to(run):

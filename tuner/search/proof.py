@@ -84,10 +84,16 @@ def step_back(problem: Problem, lab: Lab) -> bool:
     proven = leader if leader and proof_of(problem, lab, leader) else None
     if proven and lab.seconds_left() < needed_s:
         return False
+    # One that worked, but is now known to be too large, is no reason to pass over a smaller one.
+    earlier = [
+        trial
+        for trial in lab.trials
+        if trial.status is not Status.OK or problem.grid.identity(trial.params) in standings.entries
+    ]
     plans = [problem.planner.place(choices) for choices in _leaner(problem, lab, failed[-1])]
     for plan in sorted(plans, key=partial(overflow, problem.grid)):
         no_better = proven and overflow(problem.grid, plan) >= overflow(problem.grid, proven)
-        if not (no_better or objection(plan, problem.grid, lab.trials, leader)):
+        if not (no_better or objection(plan, problem.grid, earlier, leader)):
             fill = schedule.wants_fill(problem)
             _validate(problem, lab, plan, failed[-1], label_of(plan, problem.grid), fill=fill)
             return True

@@ -143,10 +143,17 @@ class Speeds:
         level, change = self._drift(last.worker, last.id), self._change(last, later)
         if change > DRIFT and level >= 0:  # Machines do not speed up: that boot met a burst.
             earlier[:] = [boot for boot in earlier if boot.worker != last.worker]
-        elif own:
+        elif own and not (change < 0 and self._is_routine_check(later)):
             anchors = self._anchors[later.worker]
             anchors.setdefault(last.id, level)
             anchors[later.id] = level + (change if abs(change) > DRIFT else 0)
+
+    def _is_routine_check(self, boot: Trial) -> bool:
+        """No slow trial led to it, so if it is slow itself, a burst is likelier than a slump."""
+        if not boot.worker:
+            return False
+        before = [t for t in self._trials if t.worker == boot.worker and t.id < boot.id]
+        return len(before) <= 1 or before[-1].status.failed
 
     def _drift(self, worker: str | None, trial_id: int) -> float:
         """The worker's log speed at a trial, against its speed at the start."""
