@@ -136,7 +136,7 @@ def _fit_notes(manifest: Manifest, final: Final) -> list[str]:
         notes = [f"NOT validated at full context ({reason}): a long prompt may run out of memory."]
     if servers := manifest.launch.rpc:
         notes.append(f"FINAL needs its RPC servers to be up and free: {', '.join(servers)}.")
-        in_use = {peak.get("rpc") for peak in final.vram if peak["used"]}
+        in_use = {peak.get("rpc") for peak in final.vram if peak["used"] != 0}
         if idle := " and ".join(server for server in servers if server not in in_use):
             notes.append(f"It keeps nothing on {idle}. To need fewer, tune again with fewer.")
     if "server log" in (final.vram_source or ""):
