@@ -2,9 +2,11 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tuner import system
 from tuner.units import MIB
 
 HOST = "Host"
@@ -22,6 +24,11 @@ class Placed:
     """System memory that a GPU driver has mapped."""
     graph_splits: int | None
     """How often computing one token changes device."""
+
+
+def heading(argv: Sequence[str], env: Mapping[str, str]) -> str:
+    """The first line of a trial's log."""
+    return f"$ {system.shell_line(argv, env)}"
 
 
 def read_log(path: Path) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner import system
 from tuner.gpu.card import Card
 from tuner.gpu.sampler import Meter, Sampler, wait_for_release
 from tuner.llamacpp import logs
@@ -82,7 +81,7 @@ class _Attempt:
         job, port = self._runner.job, free_port()
         argv = [*self._boot.command, *address_flags(port), *job.build.log_flags]
         env = child_environment(self._boot.env, job.launch.unset_env)
-        log_path.write_text(f"$ {system.shell_line(argv, self._boot.env)}\n", errors="replace")
+        log_path.write_text(f"{logs.heading(argv, self._boot.env)}\n", errors="replace")
         with (
             log_path.open("ab") as log,
             contextlib.closing(Client(port, self._runner.deadlines.base_s)) as client,

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner import system
 from tuner.errors import Halted
 from tuner.llamacpp import logs, rpc
 from tuner.records import Boot, Status, Trial
@@ -58,7 +57,7 @@ class RpcRunner:
 
 def _log_of_dropout(boot: Boot, log_path: Path) -> str | None:
     log = logs.read_log(log_path) if log_path.exists() else ""
-    is_same_launch = log.startswith(f"$ {system.shell_line(boot.command, boot.env)}")
+    is_same_launch = log.startswith(logs.heading(boot.command, boot.env))
     return log if is_same_launch and _MARK in log else None
 
 

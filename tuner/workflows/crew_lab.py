@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from threading import Thread
 
-from tuner import system
 from tuner.errors import Halted
+from tuner.llamacpp import logs
 from tuner.records import Boot, Status, Trial, Worker
 from tuner.runners import Orders, Runner
 from tuner.runners.crew import Crew, WorkerLost
@@ -101,7 +101,7 @@ class CrewLab(RecordingLab):
         lost_on = (*flight.lost_on, flight.worker) if loss.mid_trial else flight.lost_on
         if len(lost_on) >= _DEATHS_TO_BLAME_A_TRIAL:
             cause = f"the workers {' and '.join(str(w.name) for w in lost_on)} died while it ran"
-            log = f"$ {system.shell_line(boot.command, boot.env)}\ntune: {cause}\n"
+            log = f"{logs.heading(boot.command, boot.env)}\ntune: {cause}\n"
             log_of(self._folder.logs, boot.id).write_text(log, encoding="utf-8")
             return Trial(**dict(boot), status=Status.CRASHED, cause=cause)
         self._restaff_if_empty()

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from tuner.records import Final, Objective, Trial
+from tuner.records import Final, Objective, Server, Trial
 from tuner.search.confirm import Outcome
+from tuner.search.lab import Problem
 from tuner.search.labels import BASELINE, FINAL
 from tuner.search.reference import sound_reference
 from tuner.search.standings import Standings
 from tuner.store.results import peak_vram, summarise
-from tuner.workflows.preparation import Prepared
 
 
-def final_record(prepared: Prepared, outcome: Outcome, trials: Sequence[Trial]) -> Final:
-    problem, renderer = prepared.problem, prepared.renderer
+def final_record(
+    problem: Problem, server: Server, outcome: Outcome, trials: Sequence[Trial]
+) -> Final:
     job, objective = problem.job, problem.settings.objective
     held_back = Standings(problem, trials).held_back()
     boots, proof = outcome.boots, outcome.proof
@@ -39,6 +40,6 @@ def final_record(prepared: Prepared, outcome: Outcome, trials: Sequence[Trial]) 
         held_back=summarise([held_back.trial], held_back.trial.label) if held_back else None,
         round=boots[0].round,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
-        server_version=renderer.build.server.version,
+        server_version=server.version,
         reference_trial=reference.id if reference else None,
     )

@@ -60,7 +60,7 @@ def _row(site: Site, prepared: Prepared, lab: Lab, folder: RunFolder) -> Rung:
         outcome = Outcome(Verdict.PLACED, [trial], trial if trial.vram else None) if trial else None
     if trial and outcome and trial.status is Status.OK:
         searched = [each for each in lab.trials if each.phase is not Phase.RUNG]
-        folder.finish(job, final_record(prepared, outcome, searched))
+        folder.finish(job, final_record(problem, site.build.server, outcome, searched))
     if trial:
         return rung_of(job, trial)
     failed = [each.status for each in lab.trials if each.status.failed]

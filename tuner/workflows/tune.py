@@ -90,7 +90,8 @@ def carry_out(
         problem = prepared.problem
         (search_again if problem.past else explore)(problem, lab)
         if outcome := conclude(problem, lab):
-            folder.finish(problem.job, final_record(prepared, outcome, lab.trials))
+            final = final_record(problem, site.build.server, outcome, lab.trials)
+            folder.finish(problem.job, final)
         else:
             failures[problem.job.model] = explain_failure(site, prepared, folder)
 
