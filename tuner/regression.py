@@ -47,18 +47,30 @@ class Linear:
     loadings: dict[Term, float]
 
 
+class Row(NamedTuple):
+    """A `Linear` whose terms one regression has numbered, so that it is quick to predict again."""
+
+    mean: float
+    columns: NDArray[np.intp]
+    loadings: Array
+
+
 class Regression:
     """The posterior over all the terms, given that each row came to its value."""
 
     def __init__(self, rows: Sequence[Linear], values: Sequence[float], guess: float) -> None:
         self._columns: dict[Term, int] = {}
-        self._design = _design(rows, self._columns)
+        self._design, _ = _design([self.encode(row) for row in rows])
         self._residuals = np.array(values) - [row.mean for row in rows]
         self._guess, terms = guess, self._columns
         self._is_noise = np.array([term.name[0] == NOISE for term in terms], dtype=bool)
         self._usual = np.array([term.sd**2 for term in terms])
         chance, self._shift, tail_sd = np.array([term.tail for term in terms]).reshape(-1, 3).T
         self._widening, self._log_odds = tail_sd**2, np.log(chance / (1 - chance) + 1e-300)
+        self._noise_kernel, self._other_kernel = (
+            self._design * (self._usual * among) @ self._design.T
+            for among in (self._is_noise, ~self._is_noise)
+        )
         self._scores: dict[Explanation, float] = {}
         self._expanded: set[Explanation] = set()
         self._explore()
@@ -67,13 +79,18 @@ class Regression:
         self.noise = guess * float(np.exp(np.average([level for level, _ in kept], weights=odds)))
         self._average(kept, odds / odds.sum())
 
-    def predict(self, rows: Sequence[Linear]) -> tuple[Array, Array]:
+    def encode(self, linear: Linear) -> Row:
+        columns = [self._columns.setdefault(term, len(self._columns)) for term in linear.loadings]
+        return Row(linear.mean, np.array(columns, np.intp), np.array([*linear.loadings.values()]))
+
+    def predict(self, rows: Sequence[Row]) -> tuple[Array, Array]:
         """Return the rows' means and covariance. A term that no trial had keeps its prior."""
-        columns = dict(self._columns)
-        known, new = np.hsplit(_design(rows, columns), [len(self._columns)])
-        new *= [term.sd for term in columns][len(self._columns) :]
-        means = known @ self._means + [row.mean for row in rows]
-        return means, known @ self._covariance @ known.T + new @ new.T
+        (design, columns), terms = _design(rows), list(self._columns)
+        fitted = columns[columns < len(self._means)]
+        known, new = np.hsplit(design, [len(fitted)])
+        new *= [terms[column].sd for column in columns[len(fitted) :]]
+        means = known @ self._means[fitted] + [row.mean for row in rows]
+        return means, known @ self._covariance[np.ix_(fitted, fitted)] @ known.T + new @ new.T
 
     def _explore(self) -> None:
         """Score explanations. At each level of noise, add or swap a tail while that helps."""
@@ -90,8 +107,8 @@ class Regression:
 
     def _expand(self, explanation: Explanation) -> None:
         """Score an explanation, and the few best of those that have one more tail."""
-        (level, tails), (means, variances) = explanation, self._prior(explanation)
-        kernel, residuals = self._kernel(variances), self._residuals - self._design @ means
+        (level, tails), (means, _) = explanation, self._prior(explanation)
+        kernel, residuals = self._kernel(explanation), self._residuals - self._design @ means
         inverse = np.linalg.inv(kernel)
         misfit = residuals @ inverse @ residuals + np.linalg.slogdet(kernel)[1]
         score = self._log_odds[list(tails)].sum() - (misfit + level**2) / 2
@@ -110,31 +127,39 @@ class Regression:
 
     def _average(self, explanations: Sequence[Explanation], weights: Array) -> None:
         """Set the mean and covariance of the terms to those of the mixture of the explanations."""
-        centres, self._covariance = [], np.zeros((len(self._columns),) * 2)
+        centres, explained, prior = [], [], np.zeros(len(self._usual))
         for explanation, weight in zip(explanations, weights, strict=True):
             means, variances = self._prior(explanation)
-            cross = self._design * variances
-            gain = np.linalg.solve(self._kernel(variances), cross).T
-            centres.append(means + gain @ (self._residuals - self._design @ means))
-            self._covariance += weight * (np.diag(variances) - gain @ cross)
+            whitening = np.linalg.inv(np.linalg.cholesky(self._kernel(explanation)))
+            cross = whitening @ self._design * variances
+            centres.append(means + whitening @ (self._residuals - self._design @ means) @ cross)
+            explained.append(np.sqrt(weight) * cross)
+            prior += weight * variances
         self._means = weights @ centres
-        apart = np.array(centres) - self._means
-        self._covariance += apart.T * weights @ apart
+        apart, stacked = np.array(centres) - self._means, np.vstack(explained)
+        self._covariance = np.diag(prior) - stacked.T @ stacked + apart.T * weights @ apart
 
     def _prior(self, explanation: Explanation) -> tuple[Array, Array]:
         level, tails = explanation
         in_tail = np.isin(np.arange(len(self._usual)), list(tails))
-        scale = np.where(self._is_noise, (self._guess * np.exp(level)) ** 2, 1)
+        scale = np.where(self._is_noise, self._noise_variance(level), 1)
         return self._shift * in_tail, self._usual * scale + self._widening * in_tail
 
-    def _kernel(self, variances: Array) -> Array:
-        return (self._design * variances) @ self._design.T
+    def _kernel(self, explanation: Explanation) -> Array:
+        """Return the covariance of the rows."""
+        level, tails = explanation[0], list(explanation[1])
+        usual = self._other_kernel + self._noise_variance(level) * self._noise_kernel
+        widened = self._design[:, tails]
+        return np.asarray(usual + widened * self._widening[tails] @ widened.T)
+
+    def _noise_variance(self, level: float) -> float:
+        return float(self._guess * np.exp(level)) ** 2
 
 
-def _design(rows: Sequence[Linear], columns: dict[Term, int]) -> Array:
-    """Return the rows' loadings as a matrix. A term that `columns` lacks is added to it."""
-    places = [[columns.setdefault(term, len(columns)) for term in row.loadings] for row in rows]
-    design = np.zeros((len(rows), len(columns)))
-    for line, row, place in zip(design, rows, places, strict=True):
-        line[place] = list(row.loadings.values())
-    return design
+def _design(rows: Sequence[Row]) -> tuple[Array, NDArray[np.intp]]:
+    """Return the rows' loadings as a matrix of the terms that they use, and their numbers."""
+    used = np.unique(np.concatenate([np.empty(0, np.intp), *(row.columns for row in rows)]))
+    design = np.zeros((len(rows), len(used)))
+    for line, row in zip(design, rows, strict=True):
+        line[used.searchsorted(row.columns)] = row.loadings
+    return design, used

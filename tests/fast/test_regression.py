@@ -19,7 +19,7 @@ def fit(values, settings=None, guess=0.01, tail=SLOW):
 
 
 def estimate(regression, term):
-    (mean,), ((variance,),) = regression.predict([Linear(0, {term: 1})])
+    (mean,), ((variance,),) = regression.predict([regression.encode(Linear(0, {term: 1}))])
     return mean, variance**0.5
 
 

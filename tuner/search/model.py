@@ -8,13 +8,15 @@ conditions, so a trial that is slow in both looks unlucky, and one that is slow 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from statistics import fmean
 
 import numpy as np
 
 from tuner.records import Candidate, Objective, Status, Trial
-from tuner.regression import NOISE, Array, Linear, Regression, Tail, Term
+from tuner.regression import NOISE, Array, Linear, Regression, Row, Tail, Term
 from tuner.search.job import TuningJob
+from tuner.space.search_space import Identity
 from tuner.stats import scatter
 
 DECODE, PREFILL = 0, 1
@@ -105,16 +107,24 @@ class SpeedModel:
         guess = _CPU_NOISE if on_cpu else _GPU_NOISE
         self._fit = Regression([row for row, _ in rows], [value for _, value in rows], guess)
         self.noise = self._fit.noise
+        self._encoded: dict[Identity, list[Row]] = {}
 
     def forecast(self, candidates: Sequence[Candidate], worker: str | None = None) -> Forecast:
-        rows = []
+        rows, own = [], [self._encode(candidate) for candidate in candidates]
         for speed in (DECODE, PREFILL):
-            rows += [self._own(candidate, speed) for candidate in candidates]
-            rows.append(Linear(0, self._conditions(self._round, worker, math.inf, speed)))
+            conditions = Linear(0, self._conditions(self._round, worker, math.inf, speed))
+            rows += [*(pair[speed] for pair in own), self._fit.encode(conditions)]
         means, covariance = self._fit.predict(rows)
         means, size = means.reshape(2, -1), len(candidates) + 1
         luck = self.noise**2 * (_SHARED_LUCK**2 + _DRIFT**2 + np.diag(np.square(_OWN_LUCK)))
         return Forecast(means[:, :-1] + means[:, -1:], covariance.reshape(2, size, 2, size), luck)
+
+    def _encode(self, candidate: Candidate) -> list[Row]:
+        """Return the rows of a candidate's two speeds. One choice forecasts each several times."""
+        if (identity := self._job.space.identity(candidate.params)) not in self._encoded:
+            speeds = (self._own(candidate, speed) for speed in (DECODE, PREFILL))
+            self._encoded[identity] = [self._fit.encode(speed) for speed in speeds]
+        return self._encoded[identity]
 
     def _rows(self, trial: Trial) -> Iterator[tuple[Linear, float]]:
         """Yield each speed that the trial measured, with the terms that it is the sum of."""
@@ -157,9 +167,15 @@ class SpeedModel:
         # The level is so wide that no trial needs an excuse for being far from the first guess.
         terms = [Term(("level", round_number, speed), 3), Term(("worker", worker), _WORKER_SD)]
         own = [t.id for t in self.trials if (t.round, t.worker) == (round_number, worker)]
-        for step in ((round_number, each) for each in own[1:] if each <= until):
-            terms += [Term((NOISE, "drift", step), _DRIFT), Term(("slump", step), 0, _SLUMP)]
+        terms += [term for each in own[1:] if each <= until for term in _steps(round_number, each)]
         return dict.fromkeys(terms, 1)
+
+
+@cache
+def _steps(round_number: int, trial_id: int) -> tuple[Term, Term]:
+    """Return the lasting changes in a worker's speed that may begin with a trial."""
+    step = (round_number, trial_id)
+    return Term((NOISE, "drift", step), _DRIFT), Term(("slump", step), 0, _SLUMP)
 
 
 def _observed(job: TuningJob, trial: Trial) -> tuple[float | None, float | None]:

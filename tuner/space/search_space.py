@@ -83,6 +83,8 @@ class SearchSpace(ABC):
         # Only built-in knobs bear on each other, and a space can have hundreds of others.
         builtin = {name: value for name, value in params.items() if name in self._table.specs}
         for name, options in self.choices.items():
+            if name not in self._table.specs:  # Its effect is its value.
+                options = tuple(v for v in options if v in (effect.get(name), None, False))
             for value in sorted(options, key=lambda option: option != stated.get(name)):
                 if self.effect(set_values({**builtin, name: value})).get(name) == effect.get(name):
                     point[name] = value

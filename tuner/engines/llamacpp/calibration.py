@@ -7,6 +7,7 @@ first use and scratch memory that grows as the context fills, so those are learn
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from tuner.gpu.memory import Limits
 from tuner.records import Params, Stage, Status, Trial
@@ -81,6 +82,7 @@ class MemoryCalibration:
         self._device_sets = {str(trial.params.get("devices", "")) for trial in trials}
         for trial in trials:
             self._record(trial)
+        self._base_correction_mib = cache(self._nearest_residual_mib)
 
     def budget_mib(self, gpu: int) -> float:
         return self._limits.budget_mib(gpu, self._free_mib[gpu])
@@ -127,7 +129,7 @@ class MemoryCalibration:
             return min(_CLOSE_MIB / 3, 0.01 * budget)
         return min(_CLOSE_MIB, 0.03 * budget) if exact else 0.1 * budget
 
-    def _base_correction_mib(self, gpu: int, features: MemoryFeatures) -> float:
+    def _nearest_residual_mib(self, gpu: int, features: MemoryFeatures) -> float:
         """Return the residual of the most similar trial, plus an allowance for a larger batch.
 
         Trials that filled the context are left out.

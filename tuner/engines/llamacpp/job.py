@@ -1,7 +1,7 @@
 """llama.cpp set up for one job: the parts of this package, put together behind `EngineJob`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -48,6 +48,8 @@ class LlamaJob(EngineJob):
     """One GGUF model on one build of llama-server."""
 
     model: GgufModel
+    _traits: dict[object, Traits] = field(default_factory=dict, init=False)
+    """The search asks for those of every candidate, several times for each choice."""
 
     @cached_property
     def space(self) -> LlamaSpace:
@@ -82,7 +84,9 @@ class LlamaJob(EngineJob):
         return LlamaPlanner(self.space, self.memory, self.limits, history)
 
     def traits(self, params: Params) -> Traits:
-        return traits(self.space.stated(params))
+        if (key := tuple(params.items())) not in self._traits:
+            self._traits[key] = traits(self.space.stated(params))
+        return self._traits[key]
 
     def label(self, plan: Candidate) -> str:
         if isinstance(plan, Plan) and plan.by_engine:

@@ -6,8 +6,8 @@ only first guesses. Each device's is an unknown of the search's model, which the
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Mapping
+from functools import cache, cached_property, lru_cache
 from itertools import accumulate, pairwise
 
 from tuner.engines.base import Expectation
@@ -68,6 +68,7 @@ class Speed:
         self._mib_per_ms[_CPU] = _CPU_MIB_PER_MS
         used, experts = model.number("expert_used_count"), model.number("expert_count")
         self._active_share = max(1, used) / experts if model.has_experts else 1
+        self._priors = lru_cache(maxsize=None, typed=True)(self._list_priors)
 
     def expect(self, params: Params) -> Expectation:
         effect, (read, cached, held) = self._space.effect(params), self._traffic_mib(params)
@@ -104,17 +105,18 @@ class Speed:
                 decode.loadings[term] *= longer**_DRAFT_POWER if term.name[0] == "specType" else 1
         return Expectation(decode, prefill)
 
-    def _priors(self, name: str, value: Value) -> Iterator[tuple[Prior, Mapping[object, float]]]:
-        """Yield the priors for a knob's value, each with how much of which unknowns it takes."""
-        shape = self._shape(name, value)
+    def _list_priors(self, name: str, value: Value) -> list[tuple[Prior, Mapping[object, float]]]:
+        """Return the priors for a knob's value, each with how much of which unknowns it takes."""
+        shape, priors = self._shape(name, value), []
         is_written = name in self._space.written and name in self._space.choices
         if spec := KNOBS.specs.get(name):
             prior = spec.prior(self._space.context, value)
-            yield prior.with_losses_halved() if is_written else prior, shape
+            priors.append((prior.with_losses_halved() if is_written else prior, shape))
         if is_written:
             if len(self._space.choices[name]) <= _FEW_VALUES:
                 shape = {value: 1}
-            yield _WRITTEN, {("written", piece): size for piece, size in shape.items()}
+            priors.append((_WRITTEN, {("written", piece): size for piece, size in shape.items()}))
+        return priors
 
     def _shape(self, name: str, value: Value) -> Mapping[object, float]:
         """Return the unknowns that make up a value's effect, scaled to a variance of 1 a doubling.
@@ -241,6 +243,7 @@ def _add_interactions(
                 decode.loadings[term] = size * (on_cpu if prior.cpu else 1)
 
 
+@cache
 def _term(name: tuple[object, ...], sd: float) -> Term:
     """Return an unknown that may be a cliff. In a curve that is a step, and never the slope."""
     return Term(name, sd) if name[1] in _SLOPES else Term(name, sd, _CLIFF)
