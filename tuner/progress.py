@@ -11,6 +11,8 @@ class Listener:
 
     is_watched = False
     """Whether someone is at a terminal, and so can be asked to do something."""
+    warnings: Sequence[str] = ()
+    """What the user has been warned of, for a report to repeat."""
 
     def say(self, message: str) -> None: ...
 
@@ -37,9 +39,6 @@ class Listener:
 class Notices(Listener):
     """A listener that keeps each distinct warning, for a summary."""
 
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-
     def warn(self, message: str) -> None:
-        if message not in self.lines:
-            self.lines.append(message)
+        if message not in self.warnings:
+            self.warnings = [*self.warnings, message]

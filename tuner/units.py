@@ -43,6 +43,10 @@ def parse_mib(text: str) -> int:
     return int(float(match[1]) * (1024 if match[2] == "g" else 1))
 
 
+def format_mib(mib: float) -> str:
+    return f"{mib / 1024:.1f} GiB" if mib >= 1024 else f"{mib:.0f} MiB"
+
+
 def parse_duration_s(text: str) -> float:
     """Parse `90s`, `20m` or `1h30m` into seconds. A bare number is ambiguous, so it is refused."""
     lowered = text.strip().lower()

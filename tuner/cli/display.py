@@ -27,7 +27,15 @@ from tuner.records import (
     TrialSpec,
     VramPeak,
 )
-from tuner.report.phrases import closeness, hardware_lines, job_line, server_line
+from tuner.report.phrases import (
+    closeness,
+    hardware_lines,
+    in_flags,
+    job_line,
+    score_text,
+    server_line,
+    wrap,
+)
 from tuner.units import MIB, format_duration
 
 _REFRESHES_PER_S = 2  # Drawing takes CPU from the server that is being timed.
@@ -52,6 +60,7 @@ class PlainDisplay(Listener):
 
     def warn(self, message: str) -> None:
         if self._is_new(message):  # Several models can give rise to the same notice.
+            self.warnings = [*self.warnings, message.strip()]
             self._line(f"note: {message.strip()}", "yellow")
 
     def downloading(self, what: str, done_bytes: int, total_bytes: int) -> None:
@@ -82,7 +91,7 @@ class PlainDisplay(Listener):
         elif peaks:  # The peaks have this machine's GPU numbers, which are not the worker's.
             parts.append(f"VRAM {'+'.join(str(peak.used) for peak in peaks)} MiB")
         if best:
-            parts.append(f"best {best.decode_tps:.1f} (trial {best.id})")
+            parts.append(f"best {self._score(best)} (trial {best.id})")
         # Where trials run side by side, the line above may be another trial's.
         lead = f"{self._title(trial)}: " if trial.worker else "  "
         self._line(lead + ", ".join(parts))
@@ -94,7 +103,10 @@ class PlainDisplay(Listener):
         where = f" on {spec.worker}" if spec.worker else ""
         model = f"{spec.job} " if spec.worker and self._has_several_jobs else ""
         phase = "" if spec.phase in _UNNAMED_PHASES else f"{spec.phase} "
-        return f"Trial {spec.id}{where}, {model}{phase}{spec.label}"
+        return f"Trial {spec.id}{where}, {model}{phase}{in_flags(spec.label)}"
+
+    def _score(self, trial: Trial) -> str:
+        return score_text(self._objective, trial.score(self._objective))
 
     def _time_left(self, template: str) -> str:
         """Return `template` with the time left filled in, or "" if there is no estimate."""
@@ -161,14 +173,15 @@ class LiveDisplay(PlainDisplay):
         if more := running[_MOST_TRIALS_SHOWN:]:
             lines.append(f"and {len(more)} more")
         if (best := self._best) and not (best.worker and self._has_several_jobs):
-            lines.append(f"Best so far: {best.decode_tps:.1f} tok/s ({best.label})")
+            lines.append(f"Best so far: {self._score(best)} ({in_flags(best.label)})")
         lines.append(self._time_left("Time left: up to {}"))
         return Group(Text(printable("\n" + "\n".join(filter(None, lines))), "cyan"), bars)
 
     def _line(self, text: str, style: str = "") -> None:
         with contextlib.suppress(OSError):
-            # Unstyled lines are not wrapped: they hold paths, which must be fit to copy.
-            self._console.print(Text(printable(text), style), soft_wrap=not style)
+            lines = printable(text).split("\n")
+            wrapped = "\n".join(wrap(line, "", "  ", self._console.width) for line in lines)
+            self._console.print(Text(wrapped, style), soft_wrap=True)
 
 
 @contextlib.contextmanager
@@ -204,13 +217,13 @@ def _stop(live: Live) -> None:
 def _outcome(trial: Trial, objective: Objective) -> str:
     if trial.status is not Status.OK:
         return f"{trial.status}, {trial.cause}"
-    parts = []
+    parts = [score_text(objective, trial.score(objective))] if trial.samples else []
     if trial.generated:
-        parts.append(f"{trial.decode_tps:.1f} tok/s, prefill {trial.prefill_tps:.0f}")
-    elif trial.samples:
-        parts.append(f"{trial.prefill_tps:.1f} tok/s of {objective}")
-    if trial.throughput_tps:
-        parts.append(f"all streams {trial.throughput_tps:.1f}")
+        others = {
+            Objective.DECODE: f"decode {trial.decode_tps:.1f}",
+            Objective.PREFILL: f"prefill {trial.prefill_tps:.0f}",
+        }
+        parts += [text for speed, text in others.items() if speed is not objective]
     if trial.kl is not None:
         parts.append(closeness(trial.kl, objective))
     if trial.full_context and trial.phase is not Phase.RUNG:

@@ -1,11 +1,9 @@
 """Runs tune and the commands that end as it does: demo, ladder, resume and show."""
 
-import math
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
 
-from tuner import system
 from tuner.cli.display import progress_display
 from tuner.cli.output import DONE, FAILED, print_data, print_error, print_json, print_paragraphs
 from tuner.commands.demo import demo_request
@@ -18,6 +16,7 @@ from tuner.preparation.baselines import no_model_error
 from tuner.preparation.request import Request, RunningOptions, from_options
 from tuner.records import Ladder, Status
 from tuner.report.baseline import reading_fields, reading_text
+from tuner.report.conclusion import Conclusion, conclude
 from tuner.report.ladder import (
     by_model,
     cells,
@@ -27,11 +26,11 @@ from tuner.report.ladder import (
     largest_contexts,
 )
 from tuner.report.phrases import hardware_lines, server_line
-from tuner.report.summary import comparison, has_unconfirmed_gain, job_plan, job_summary
+from tuner.report.summary import comparison, conclusion_text, job_plan, job_summary
 from tuner.report.tables import csv_text, markdown_table, markdown_text
 from tuner.store.config_run import ConfigRun
 from tuner.store.results import results_of
-from tuner.store.stored import StoredRun
+from tuner.store.stored import StoredRun, read_warnings
 
 
 def run_tune(arguments: Namespace, *, is_demo: bool = False) -> int:
@@ -94,31 +93,43 @@ def _run_fields(result: TuneResult) -> dict[str, object]:
         ],
         "skipped": result.run.manifest.skipped if isinstance(result.run, ConfigRun) else {},
         "rows": [row.model_dump(mode="json") for each in rows for row in each],
+        "conclusions": [
+            {
+                "model": name,
+                "verdict": each.verdict,
+                "inconclusive": each.is_inconclusive,
+                "reasons": each.reasons,
+                "next": each.next_step.command,
+            }
+            for name, each in _conclusions(result.run).items()
+        ],
+        "warnings": read_warnings(result.run.path),
+    }
+
+
+def _conclusions(whole: StoredRun | ConfigRun) -> dict[str, Conclusion]:
+    return {
+        job.name: conclude(whole, run, job, final)
+        for run in whole.runs
+        for job in run.manifest.jobs
+        if (final := run.final(job))
     }
 
 
 def _run_text(whole: StoredRun | ConfigRun) -> list[str]:
-    paragraphs, finals = [], [final for run in whole.runs for final in run.finals()]
+    paragraphs, conclusions = [], _conclusions(whole)
     for run in whole.runs:
         for job in run.manifest.jobs:
             final = run.final(job)
             paragraphs += job_summary(run.manifest, job, run.trials_of(job), final)
             if final:
+                paragraphs += conclusion_text(conclusions[job.name])
                 paragraphs.append(served(final, run.manifest).printed())
-    if any(map(has_unconfirmed_gain, finals)):
-        retune = ["tune", "retune", str(whole.path), "--force"]
-        if time_s := whole.runs[0].manifest.request.time_s:
-            retune += ["--time", f"{math.ceil(2 * time_s / 60)}m"]
-        line = system.shell_line(retune)
-        paragraphs.append(f"The rival's lead may be real. To test it further:\n{line}")
     if isinstance(whole, ConfigRun):
-        export = ["tune", "export", str(whole.path), "--format", whole.manifest.format]
-        line = system.shell_line([*export, "--output", whole.manifest.path])
         paragraphs += _skipped_text(whole.manifest.skipped)
-        paragraphs += [f"To write the results back:\n{line}"] if finals else []
-    elif len(finals) > 1:
+    elif len(finals := whole.finals()) > 1:
         paragraphs.append(comparison(finals))
-    return paragraphs
+    return paragraphs + list(dict.fromkeys(str(each.next_step) for each in conclusions.values()))
 
 
 def _skipped_text(skipped: Mapping[str, str]) -> list[str]:

@@ -70,7 +70,7 @@ def retune_if_due(run: StoredRun | ConfigRun, job: NightlyJob, time_s: float | N
         verdict, lines = result.verdict, retune_summary(result)
     except TuneError as error:
         verdict, lines = RetuneVerdict.FAILED, [f"failed: {error}"]
-    summary = "\n".join([*lines, *notices.lines])
+    summary = "\n".join([*lines, *notices.warnings])
     write_record(run.night, NightlyResult(token=token, verdict=verdict, summary=summary))
 
 
@@ -102,7 +102,7 @@ def finish(run: StoredRun | ConfigRun, job: NightlyJob) -> Summary | None:
             if job.installation.service.state().should_be_running:
                 job.installation.service.start_dependents(job.paused.read_text().split())
                 job.paused.unlink()
-    return Summary(verdict, "\n".join([*lines, *notices.lines, ending]))
+    return Summary(verdict, "\n".join([*lines, *notices.warnings, ending]))
 
 
 def _deploy(

@@ -24,7 +24,7 @@ from tuner.services.systemctl import existing_service, stopped
 from tuner.stats import is_clearly_slower
 from tuner.store.config_run import ConfigRun, read_any_run
 from tuner.store.folder import RunFolder, open_run
-from tuner.store.stored import StoredRun
+from tuner.store.stored import WARNINGS, StoredRun
 
 _NOTABLE_MIB = 1024
 
@@ -74,6 +74,7 @@ def _retune_each(config: ConfigRun, request: RetuneRequest, listener: Listener) 
     if due:
         from tuner.report.page import write_report
 
+        (config.path / WARNINGS).unlink(missing_ok=True)
         write_report(config.path, listener)
     return RetuneResult(
         changes=list(dict.fromkeys(change for result in results for change in result.changes)),

@@ -17,6 +17,7 @@ from tuner.launches.served import ServedCommand
 from tuner.progress import Listener
 from tuner.records import (
     Candidate,
+    Change,
     Failure,
     JobSpec,
     Manifest,
@@ -208,6 +209,19 @@ class Priors(Protocol):
         """Return the plain choices with changes that alter only how sums are rounded."""
 
 
+class Wording(Protocol):
+    """How an engine's users would say what a configuration does."""
+
+    def changes(self, before: Params, after: Params) -> dict[str, Change]:
+        """Return the flag of each knob that makes the two differ, by the knob's name."""
+
+    def causes(self, before: Trial, after: Trial, shares: Mapping[str, float]) -> list[str]:
+        """Return up to two sentences on why `after` is faster, given each knob's share of that."""
+
+    def limit(self, trial: Trial) -> str:
+        """Return a sentence on what takes most of the time."""
+
+
 @dataclass(frozen=True, eq=False)
 class EngineJob(ABC):
     """An engine set up for one job: one build, model, context and set of GPUs."""
@@ -230,6 +244,10 @@ class EngineJob(ABC):
     @cached_property
     @abstractmethod
     def priors(self) -> Priors: ...
+
+    @cached_property
+    @abstractmethod
+    def wording(self) -> Wording: ...
 
     @abstractmethod
     def planner(self, history: Sequence[Trial]) -> Planner:
@@ -421,6 +439,12 @@ class Engine(Protocol):
 
     def departures(self, params: Mapping[str, object], label: str, cores: int) -> dict[str, str]:
         """Return the knobs that are not at their defaults, for a report to compare trials by."""
+
+    def as_flags(self, text: str) -> str:
+        """Return the text with each `knob=value`, as in a trial's label, written as its flag."""
+
+    def flag_of(self, knob: str) -> str:
+        """Return the flag or the variable by which users know a knob."""
 
     def uses_one_gpu(self, params: Params) -> bool: ...
 

@@ -190,7 +190,7 @@ class WorkerActor:
         self._local = _LocalSetup(build.server, renumbered, cards, masks)
         free_mib = [Meter(gpu, cards.get(gpu.card or "")).free_mib for gpu in gpus]
         numbers = [gpu.number for gpu in gpus]
-        return Capacity(numbers, free_mib, system.available_ram_mib(), notices.lines)
+        return Capacity(numbers, free_mib, system.available_ram_mib(), [*notices.warnings])
 
     def run(self, runner: TrialRunner, spec: TrialSpec, task: Task) -> TrialOutput:
         """Run a trial on this worker's own GPUs, which stand in for those of the driver."""

@@ -9,6 +9,7 @@ from tuner.execution.trial import TrialRunner
 from tuner.preparation.changes import require_unchanged
 from tuner.progress import Listener
 from tuner.records import Blame, Phase, Status, Trial, TrialSpec
+from tuner.report.phrases import in_flags
 from tuner.store.files import append_to_log, log_heading, read_trial_log, trial_log_path
 from tuner.store.folder import RunFolder
 
@@ -111,7 +112,7 @@ def recover_lost_trial(folder: RunFolder, listener: Listener) -> None:
         return
     spec, host_died = lost.boot, lost.host_boot_id != system.boot_id()
     event = "the host went down" if host_died else "tune was killed"
-    described = f"Trial {spec.id} ({spec.label}) was running when {event}"
+    described = f"Trial {spec.id} ({in_flags(spec.label)}) was running when {event}"
     # A killed tune may be the user's doing, so it never fails a trial that the result needs.
     is_suspect = host_died or spec.phase in (Phase.SEARCH, Phase.RECHECK)
     if is_suspect and lost.was_lost_before:

@@ -14,7 +14,9 @@ from tuner.records.results import (
     Bench,
     BenchFailure,
     BenchRow,
+    Change,
     Deployment,
+    Explanation,
     Final,
     Gain,
     Ladder,
@@ -26,6 +28,7 @@ from tuner.records.results import (
     Rung,
     Spread,
     Verdict,
+    Warnings,
 )
 from tuner.records.run import (
     ConfigManifest,

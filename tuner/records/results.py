@@ -39,6 +39,15 @@ class Result(Record):
     trials: list[int]
     workers: list[str] = []
 
+    def score(self, objective: Objective) -> float:
+        """Return the speed by the objective, as `Trial.score` does."""
+        speeds = {
+            Objective.PREFILL: self.prefill_tps,
+            Objective.TURN: self.turn_s and 1 / self.turn_s,
+            Objective.THROUGHPUT: self.throughput_tps,
+        }
+        return speeds.get(objective) or self.avg_tps
+
 
 class Gain(Record):
     """One speed as a multiple of another, with a 95% interval."""
@@ -47,6 +56,24 @@ class Gain(Record):
     low: float
     high: float
     pairs: int
+
+
+class Change(Record):
+    """A flag or variable that differs between two commands. None means that it is not given."""
+
+    flag: str
+    before: str | None
+    after: str | None
+    share: float | None = None
+    """Its estimated part of the gain, from 0 to 1."""
+
+
+class Explanation(Record):
+    """Why FINAL is faster than the baseline, and why it is no faster."""
+
+    changes: list[Change] = []
+    causes: list[str] = []
+    limit: str
 
 
 class _Validation(Record):
@@ -89,11 +116,18 @@ class Final(_Comparison, _Validation, Result):
     created: str | None = None
     server_version: str | None = None
     serves: Serves = Serves.COMPLETIONS
+    explanation: Explanation | None = None
 
     @property
     def confirmed_gain(self) -> Gain | None:
         """FINAL's own gain. Where the baseline was kept, `gain` is that of its best rival."""
         return self.gain if self.verdict is Verdict.IMPROVED else None
+
+
+class Warnings(Record):
+    """warnings.json: what tune warned of while it worked on the latest round."""
+
+    lines: list[str] = []
 
 
 class Preview(Record):

@@ -43,6 +43,7 @@ class Label:
 
     BASELINE = "baseline"
     CURRENT = "current"
+    DEFAULTS = "defaults"
     REFERENCE = "f16 reference"
     NOISE_FLOOR = "noise floor"
     FINAL = "FINAL"

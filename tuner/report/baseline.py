@@ -1,12 +1,9 @@
 """How a baseline was read, for a dry run to show."""
 
-from textwrap import fill
-
 from tuner import system
 from tuner.preparation.options import BaselineReading
 from tuner.records import JobSpec, Manifest
-
-_WIDTH = 80
+from tuner.report.phrases import in_flags, wrap
 
 
 def reading_fields(reading: BaselineReading, manifest: Manifest, job: JobSpec) -> dict[str, object]:
@@ -46,7 +43,7 @@ def reading_text(reading: BaselineReading, manifest: Manifest, job: JobSpec) -> 
         ("draft", ", ".join(job.draft_paths)),
         ("context", f"{job.ctx}, {reading.ctx_source}"),
         ("slots", slots),
-        ("knobs", " ".join(f"{name}={value}" for name, value in (settings.baseline or {}).items())),
+        ("knobs", in_flags(" ".join(f"{k}={v}" for k, v in (settings.baseline or {}).items()))),
         ("kept", system.shell_line([*launch.flags, *job.flags]) if launch.flags else None),
         ("serving", launch.serving_flags and system.shell_line(launch.serving_flags)),
         ("through", launch.prefix and system.shell_line(launch.prefix)),
@@ -59,16 +56,5 @@ def reading_text(reading: BaselineReading, manifest: Manifest, job: JobSpec) -> 
         *(("dropped", f"{flag}: {reason}") for flag, reason in reading.dropped.items()),
         ("unknown", unknown and f"{unknown}: not in this build, so the baseline cannot start"),
     ]
-    lines = (
-        fill(
-            str(text),
-            _WIDTH,
-            initial_indent=f"  {label:9}",
-            subsequent_indent=" " * 11,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-        for label, text in rows
-        if text
-    )
+    lines = (wrap(str(text), f"  {label:9}", " " * 11) for label, text in rows if text)
     return "\n".join([f"Baseline, from {reading.origin}:", *lines])

@@ -1,9 +1,9 @@
 """The tables and notes that present a benchmark."""
 
 from collections.abc import Iterable
-from textwrap import fill
 
 from tuner.records import Bench, BenchRow, Spread
+from tuner.report.phrases import wrap
 from tuner.report.tables import figures_text
 from tuner.units import plural
 
@@ -84,13 +84,13 @@ def bench_text(bench: Bench) -> list[str]:
         return []
     concurrent = [row for row in bench.rows if row.parallel > 1]
     paragraphs = [
-        fill(bench_title(bench), 80),
+        wrap(bench_title(bench)),
         f"Per stream, and the peak of all:\n{_table(bench.rows, _SPEEDS)}",
     ]
     if concurrent:
         paragraphs.append(_table(concurrent, _TOTALS))
     paragraphs.append(_table(bench.rows, _TIMES))
-    notes = "\n".join(fill(note, 80) for note in bench_notes(bench))
+    notes = "\n".join(wrap(note) for note in bench_notes(bench))
     return [*paragraphs, notes] if notes else paragraphs
 
 

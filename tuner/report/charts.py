@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 
-from tuner.records import Bench, BenchRow, Final, Ladder, Rung, Spread, Status, Verdict
+from tuner.records import Bench, BenchRow, Final, Ladder, Objective, Rung, Spread, Status, Verdict
 from tuner.report.bench import name_of
 from tuner.report.ladder import by_model
+from tuner.report.phrases import score_text
 from tuner.report.subjects import Row, Tuning
 from tuner.units import format_count, plural
 
@@ -17,6 +18,11 @@ _TICKS = 5
 _MAX_LABELS = 7
 _DECODE = "decode, tok/s"
 _COLOURS = 6
+_LETTER_WIDTH, _LETTER_HEIGHT = 7, 12
+_LABEL_OFFSETS = (-9, 18)
+"""Above the point, or else below it."""
+
+Place = tuple[float | None, float | None]
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,7 @@ class Mark:
     y: float
     tip: str
     error: float = 0
+    label: str = ""
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,25 @@ class Chart:
 
     def y(self, value: float) -> float:
         return round(BOTTOM - max(0, self.y_axis.share(value)) * (BOTTOM - TOP), 1)
+
+    def labels(self) -> list[tuple[float, float, str]]:
+        """Return the place and text of each point's label, leaving out those with no free place.
+
+        The series that are drawn last matter most, so they choose first.
+        """
+        placed: list[tuple[float, float, str]] = []
+        for point in (p for series in reversed(self.series) for p in series.points if p.label):
+            half = _LETTER_WIDTH * len(point.label) / 2
+            x = min(self.x(point.x), WIDTH - half)
+            for y in (self.y(point.y) + offset for offset in _LABEL_OFFSETS):
+                if all(
+                    abs(y - other_y) >= _LETTER_HEIGHT
+                    or abs(x - other_x) > half + _LETTER_WIDTH * len(text) / 2
+                    for other_x, other_y, text in placed
+                ):
+                    placed.append((x, y, point.label))
+                    break
+        return placed
 
 
 def chart(
@@ -124,42 +150,71 @@ def _linear_axis(title: str, low: float, high: float) -> Axis:
     return Axis(title, first * step, last * step, ticks)
 
 
-def trial_charts(tuning: Tuning, band: tuple[float, float] | None) -> list[Chart]:
-    """Return charts of each trial's speed, against its memory and its prefill speed."""
+def trial_charts(
+    tuning: Tuning, front: Sequence[Row], band: tuple[float, float] | None
+) -> list[Chart]:
+    """Return charts of each trial's score against its memory, and of decode against prefill."""
+    objective = tuning.objective
     groups: list[tuple[str, str, list[Row | None]]] = [
-        ("trial", "trial", [row for row in tuning.rows if row.status == Status.OK]),
         ("pruned or failed", "lost", [row for row in tuning.rows if row.status != Status.OK]),
+        ("trial, by its number", "trial", [r for r in tuning.rows if r.status == Status.OK]),
         ("baseline", "baseline", [tuning.baseline] if tuning.verdict is Verdict.IMPROVED else []),
         ("FINAL", "final", [tuning.final]),
     ]
+    scale, speed = _speed_axis(objective)
 
-    def against(title: str, x_title: str, figure: Callable[[Row], float | None]) -> Chart | None:
-        series = []
-        for name, style, rows in groups:
-            points = [
-                Mark(x, row.decode, f"{row.label}: {row.decode:.1f} tok/s")
-                for row in rows
-                if row and row.decode and (x := figure(row))
-            ]
-            series.append(Series(name, points, style))
-        return chart(title, x_title, f"{tuning.speed_name}, tok/s", series, band)
+    def marks(rows: Iterable[Row | None], place: Callable[[Row], Place], name: str) -> list[Mark]:
+        return [
+            Mark(x, y, _tip(row, objective), label=str(row.number or name))
+            for row in filter(None, rows)
+            for x, y in [place(row)]
+            if x and y
+        ]
 
-    memory = against("Speed against VRAM", "peak VRAM, MiB", lambda row: row.vram_total)
-    memory = memory or against("Speed against RAM", "peak RAM, MiB", lambda row: row.ram_mib)
-    prefill = against("Decode against prefill", "prefill, tok/s", lambda row: row.prefill)
-    return [each for each in (memory, prefill) if each]
+    def series(place: Callable[[Row], Place]) -> list[Series]:
+        return [Series(name, marks(rows, place, name), style) for name, style, rows in groups]
+
+    def by_memory(row: Row) -> Place:
+        return row.memory_mib, row.score and scale * row.score
+
+    memory = "VRAM" if any(row.vram for row in tuning.rows) else "RAM"
+    line = [replace(mark, label="") for mark in marks(front, by_memory, "")]
+    trade = Series("fastest for its memory", line if len(line) > 1 else [], "c2", joined=True)
+    ties = (scale * band[0], scale * band[1]) if band else None
+    both = series(lambda row: (row.prefill, row.decode))
+    charts = [
+        chart(
+            f"Speed against {memory}",
+            f"peak {memory}, MiB",
+            speed,
+            [trade, *series(by_memory)],
+            ties,
+        ),
+        chart("Decode against prefill", "prefill, tok/s", _DECODE, both),
+    ]
+    return [each for each in charts if each]
+
+
+def _speed_axis(objective: Objective) -> tuple[float, str]:
+    """Return what to multiply a score by to plot it, and the axis's title."""
+    return (60, "turns a minute") if objective is Objective.TURN else (1, f"{objective}, tok/s")
+
+
+def _tip(row: Row, objective: Objective) -> str:
+    return f"{row.label}: {score_text(objective, row.score)}" if row.score else row.label
 
 
 def history_chart(finals: Sequence[Final], tie: float) -> Chart | None:
     """Return a chart of FINAL's speed in each round, or None before the second round."""
     if len(finals) < 2:
         return None
-    points = []
+    points, objective = [], finals[-1].objective
+    scale, speed = _speed_axis(objective)
     for index, final in enumerate(finals):
-        tip = f"{final.server_version or 'first tune'}: {final.avg_tps:.1f} tok/s"
-        points.append(Mark(index, final.avg_tps, tip, final.avg_tps * tie / 2))
+        score = final.score(objective)
+        tip = f"{final.server_version or 'first tune'}: {score_text(objective, score)}"
+        points.append(Mark(index, scale * score, tip, scale * score * tie / 2))
     axis = _sequence_axis("round", [str(final.round) for final in finals])
-    speed = f"{finals[-1].objective.speed_name}, tok/s"
     return chart("Speed across builds", axis, speed, [Series("FINAL", points, "c0", joined=True)])
 
 

@@ -1,10 +1,9 @@
 """The tables that present a ladder, and the largest contexts that the ladder found."""
 
 from collections.abc import Iterable
-from textwrap import fill
 
 from tuner.records import Ladder, Rung, Status
-from tuner.report.phrases import figure
+from tuner.report.phrases import figure, in_flags, wrap
 from tuner.report.tables import figures_text
 from tuner.units import format_count
 from tuner.workloads.workload import FOLLOW_UPS
@@ -33,7 +32,7 @@ def cells(row: Rung) -> dict[str, str]:
         "VRAM": figure(row.vram_mib, 0),
         "in RAM": figure(row.offloaded_mib, 0),
         "KV": row.kv or "-",
-        "offload": row.offload or "-",
+        "offload": in_flags(row.offload or "-"),
     }
 
 
@@ -86,7 +85,7 @@ def ladder_text(ladder: Ladder) -> list[str]:
         paragraphs.append(_table(rows, _PLACEMENT))
     for lines in (ladder_notes(ladder), ladder_answers(ladder)):
         if lines:
-            paragraphs.append("\n".join(fill(line, 80) for line in lines))
+            paragraphs.append("\n".join(wrap(line) for line in lines))
     return paragraphs
 
 

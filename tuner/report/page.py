@@ -1,5 +1,6 @@
 """report.html: a single file that can be read without a network or JavaScript."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -7,22 +8,25 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import jinja2
+from markupsafe import Markup, escape
 
 from tuner import __version__
-from tuner.engines import served
+from tuner.engines import default_engine, served
 from tuner.errors import BadInput
 from tuner.progress import Listener
-from tuner.records import Bench, Status
+from tuner.records import Bench, Status, Warnings
 from tuner.report import bench, charts, ladder, phrases
 from tuner.report.charts import Chart
 from tuner.report.effects import KnobEffects, by_configuration, knob_effects, tie_width
 from tuner.report.logs import read_log
 from tuner.report.subjects import Row, Tuning, row_of, tunings_of_log, tunings_of_run
 from tuner.store.config_run import read_any_run
-from tuner.store.files import read_record, replace_file
-from tuner.store.stored import BENCH, JOURNAL, MANIFEST
+from tuner.store.files import read_record, replace_file, write_record
+from tuner.store.stored import BENCH, JOURNAL, MANIFEST, WARNINGS, read_warnings
 
 REPORT = "report.html"
+_SAVING = 0.98
+"""Peaks of memory that are nearer than this can differ by chance."""
 
 
 @dataclass(frozen=True)
@@ -37,15 +41,19 @@ class View:
         return tie_width(self.tuning.rows)
 
     @cached_property
-    def fastest(self) -> Row | None:
-        """The best configuration that never failed, with the geometric mean of its scores."""
+    def _reliable(self) -> list[Row]:
+        """The configurations that never failed, fastest first, each with its mean score."""
         reliable = [
             replace(next(row for row in trials if row.score), score=geometric_mean(scores))
             for trials in by_configuration(self.tuning.rows)
             if (scores := [row.score for row in trials if row.score and row.status == Status.OK])
             and all(row.status in (Status.OK, Status.PRUNED) for row in trials)
         ]
-        return max(reliable, key=lambda row: row.score or 0, default=None)
+        return sorted(reliable, key=lambda row: -(row.score or 0))
+
+    @property
+    def fastest(self) -> Row | None:
+        return next(iter(self._reliable), None)
 
     @property
     def answer(self) -> Row | None:
@@ -56,13 +64,23 @@ class View:
     def knobs(self) -> list[KnobEffects]:
         return knob_effects(self.tuning.rows, self.tie)
 
+    @cached_property
+    def front(self) -> list[Row]:
+        """The fastest configuration, then each that is the fastest to need clearly less memory."""
+        front: list[Row] = []
+        for row in self._reliable:
+            least_mib = _SAVING * (front[-1].memory_mib or 0) if front else math.inf
+            if row.memory_mib and row.memory_mib < least_mib:
+                front.append(row)
+        return front
+
     @property
     def charts(self) -> list[Chart]:
         band = None
-        if self.tuning.objective == self.tuning.speed_name and self.fastest and self.fastest.score:
+        if self.fastest and self.fastest.score:
             band = (self.fastest.score * (1 - self.tie), self.fastest.score * (1 + self.tie))
         history = charts.history_chart(self.tuning.history, self.tie)
-        return charts.trial_charts(self.tuning, band) + ([history] if history else [])
+        return charts.trial_charts(self.tuning, self.front, band) + ([history] if history else [])
 
     def behind(self, row: Row) -> float | None:
         """Return the row's relative difference from the fastest score, or 0 if within noise."""
@@ -84,14 +102,20 @@ def environment() -> jinja2.Environment:
     )
     templates.filters |= {"figure": phrases.figure, "change": "{:+.1%}".format}
     templates.filters |= {"bench_cells": bench.cells, "ladder_cells": ladder.cells, "row": row_of}
+    templates.filters |= {"unbroken": _unbroken, "flag": default_engine().flag_of}
     templates.globals |= {"bench": bench, "ladder": ladder, "phrases": phrases}
     templates.globals |= {"plots": charts, "version": __version__}
     return templates
 
 
+def _unbroken(text: str) -> Markup:
+    """Return the text as HTML in which no flag or figure is broken across lines."""
+    return Markup(phrases.UNBROKEN.sub(r'<span class="whole">\g<0></span>', str(escape(text))))
+
+
 def render_report(sources: Sequence[Path]) -> str:
     """Return the HTML of one report on some run folders and bare logs."""
-    tunings, ladders, benches = [], [], []
+    tunings, ladders, benches, warnings = [], [], [], []
     for source in dict.fromkeys(sources):
         folder = (
             source.parent if source.name in (MANIFEST, JOURNAL, BENCH, "ladder.json") else source
@@ -103,18 +127,23 @@ def render_report(sources: Sequence[Path]) -> str:
                 raise BadInput(f"{folder / BENCH} is damaged.", "Restore it, or measure again.")
             benches.append(bench)
         else:
-            for run in read_any_run(folder).runs:
+            whole = read_any_run(folder.absolute())
+            warnings += read_warnings(folder)
+            for run in whole.runs:
                 commands = {f.model: served(f, run.manifest).shell_line() for f in run.finals()}
                 if run.manifest.is_ladder:
                     ladders.append((run, commands))
                 else:
-                    tunings += tunings_of_run(run, commands)
+                    tunings += tunings_of_run(whole, run, commands)
     template = environment().get_template("page.html")
     views = [View(tuning) for tuning in tunings]
-    return template.render(views=views, ladders=ladders, benches=benches)
+    return template.render(views=views, ladders=ladders, benches=benches, warnings=warnings)
 
 
 def write_report(folder: Path, listener: Listener) -> None:
-    """Write report.html into a run folder, and tell the listener its path."""
+    """Write report.html into a run folder, with the listener's warnings, and tell it the path."""
+    if listener.warnings:
+        lines = list(dict.fromkeys([*read_warnings(folder), *listener.warnings]))
+        write_record(folder / WARNINGS, Warnings(lines=lines))
     replace_file(folder / REPORT, render_report([folder]))
     listener.say(f"Report: {folder / REPORT}")

@@ -1,14 +1,19 @@
 """Wording that several displays share, and a retune's summary. Nothing heavy is imported."""
 
 import math
+import re
+import textwrap
+from collections.abc import Sequence
 
 from tuner.records import (
+    Change,
     Final,
     Gain,
     Hardware,
     JobSpec,
     Manifest,
     Objective,
+    Result,
     RetuneResult,
     RetuneVerdict,
 )
@@ -16,6 +21,45 @@ from tuner.units import plural
 
 WIDEST_RATIO = 11
 """An interval that reaches above this says nothing, and its digits would only mislead."""
+WIDTH = 80
+UNBROKEN = re.compile(
+    r"(?<![\w-])--?[A-Za-z][\w-]*(?: (?!-)[\w.,+:=-]{1,24}(?![\w/]))?"
+    r"|[+-]?\d[\d.]*%? (?:to [+-]?\d[\d.]*%?|tok/s|[MG]iB|tokens|m?s\b)"
+)
+"""What must stay on one line: a flag with a short value, a figure with its unit, or a range."""
+_GLUE = "\N{NO-BREAK SPACE}"
+
+
+def wrap(text: str, first: str = "", rest: str = "", width: int = WIDTH) -> str:
+    """Return the text in lines that begin with `first`, then `rest`, and that break no flag."""
+    glued = UNBROKEN.sub(lambda match: match[0].replace(" ", _GLUE), text)
+    wrapper = textwrap.TextWrapper(
+        width, first, rest, break_long_words=False, break_on_hyphens=False
+    )
+    return wrapper.fill(glued).replace(_GLUE, " ")
+
+
+def in_flags(label: str) -> str:
+    """Return a trial's label with its knobs written as the server's flags."""
+    from tuner.engines import default_engine
+
+    return default_engine().as_flags(label)
+
+
+def change_text(change: Change) -> str:
+    return f"{change.flag} {change.before or 'unset'} → {change.after or 'unset'}"
+
+
+def change_lines(changes: Sequence[Change]) -> list[str]:
+    """Return an indented line for each change, with its share of the gain if that is known."""
+    width = min(WIDTH // 2, max((len(change_text(change)) for change in changes), default=0))
+    return [f"  {change_text(each):{width}}  {share_text(each)}".rstrip() for each in changes]
+
+
+def share_text(change: Change) -> str:
+    if change.share is None:
+        return ""
+    return f"about {change.share:.0%} of the gain" if change.share >= 0.05 else "little by itself"
 
 
 def hardware_lines(hardware: Hardware) -> list[str]:
@@ -72,13 +116,20 @@ def figure(value: float | None, digits: int = 1) -> str:
 
 def speed_of(final: Final) -> str:
     """Return FINAL's speed by its objective, with the unit."""
-    if final.objective is Objective.PREFILL or not final.objective.generates:
-        return f"{final.prefill_tps:.0f} tok/s of {final.objective}"
-    if final.objective is Objective.TURN:
-        return f"{final.turn_s:.2f} s a turn"
-    if final.throughput_tps:
-        return f"{final.throughput_tps:.1f} tok/s in all"
-    return f"{final.avg_tps:.1f} tok/s"
+    return speed_by(final.objective, final)
+
+
+def speed_by(objective: Objective, result: Result) -> str:
+    return score_text(objective, result.score(objective))
+
+
+def score_text(objective: Objective, score: float) -> str:
+    """Return a score as people say it, with the unit."""
+    if objective is Objective.PREFILL or not objective.generates:
+        return f"{score:.0f} tok/s of {objective}"
+    if objective is Objective.TURN:
+        return f"{1000 / score:.0f} ms a turn" if score > 1 else f"{1 / score:.2f} s a turn"
+    return f"{score:.1f} tok/s" + (" in all" if objective is Objective.THROUGHPUT else "")
 
 
 def retune_summary(result: RetuneResult) -> list[str]:
@@ -89,6 +140,8 @@ def retune_summary(result: RetuneResult) -> list[str]:
         failure = " ".join(result.failures.get(final.model, ()))
         explanation = failure or _explain_verdict(verdict, previous[final.model], final)
         lines.append(f"{verdict}: {final.model}. {explanation}")
+        if final.explanation and verdict in (RetuneVerdict.IMPROVED, RetuneVerdict.REPAIRED):
+            lines += [*change_lines(final.explanation.changes), *final.explanation.causes]
     if result.failures:
         lines.append("The last good FINAL is intact, and the next retune tries again.")
     return lines

@@ -1,15 +1,18 @@
 """The tunings that a report shows, in one form for both run folders and bare logs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tuner import system
 from tuner.engines import default_engine, engine_of
-from tuner.records import Final, Gain, Label, Objective, Status, Trial, Verdict
+from tuner.records import Final, Gain, Label, Objective, Result, Status, Trial, Verdict
+from tuner.report.conclusion import Conclusion, conclude
 from tuner.report.logs import LogEntry, LoggedGpu
-from tuner.report.phrases import hardware_lines, job_line, server_line
+from tuner.report.phrases import hardware_lines, in_flags, job_line, server_line
 from tuner.report.summary import final_notes
 from tuner.stats import is_clearly_slower
+from tuner.store.config_run import ConfigRun
+from tuner.store.results import with_later_failures
 from tuner.store.stored import StoredRun
 
 
@@ -37,6 +40,11 @@ class Row:
     round: int = 1
     worker: str | None = None
 
+    @property
+    def memory_mib(self) -> float | None:
+        """The peak VRAM, or without a GPU, the peak RAM."""
+        return self.vram_total if self.vram else self.ram_mib
+
 
 @dataclass(frozen=True)
 class Tuning:
@@ -51,6 +59,7 @@ class Tuning:
     verdict: Verdict | None = None
     gain: Gain | None = None
     command: str | None = None
+    conclusion: Conclusion | None = None
     notes: Sequence[str] = ()
     context_lines: Sequence[str] = ()
     other_rounds: Sequence[Row] = ()
@@ -63,7 +72,9 @@ class Tuning:
         return self.objective.speed_name
 
 
-def tunings_of_run(run: StoredRun, commands: Mapping[str, str]) -> list[Tuning]:
+def tunings_of_run(
+    whole: StoredRun | ConfigRun, run: StoredRun, commands: Mapping[str, str]
+) -> list[Tuning]:
     """Return a tuning for each model of a run. `commands` has each FINAL's command, by job."""
     manifest, tunings, earlier = run.manifest, [], run.earlier_finals()
     objective = manifest.request.objective
@@ -72,19 +83,17 @@ def tunings_of_run(run: StoredRun, commands: Mapping[str, str]) -> list[Tuning]:
         shown = {trial.id for trial in trials}
         others = (t for t in run.trials if t.job == job.name and t.id not in shown)
         history = [*(each for each in earlier if each.model == job.name), final] if final else []
-        logged = LogEntry.model_validate(final.model_dump()) if final else None
         tunings.append(
             Tuning(
                 model=job.name,
                 source=run.path.resolve().name,
-                rows=[row_of(trial, run) for trial in trials],
-                final=_logged_row(logged, objective) if logged else None,
+                rows=[row_of(trial, run) for trial in with_later_failures(trials)],
+                final=_result_row(final, objective),
                 objective=objective,
-                baseline=_logged_row(logged.baseline, objective)
-                if logged and logged.baseline
-                else None,
+                baseline=_result_row(final and final.baseline, objective),
                 verdict=final.verdict if final else None,
                 gain=final.gain if final else None,
+                conclusion=conclude(whole, run, job, final) if final else None,
                 command=commands.get(job.name),
                 notes=final_notes(manifest, trials, final) if final else [],
                 context_lines=[
@@ -141,7 +150,7 @@ def row_of(trial: Trial, run: StoredRun) -> Row:
     partial_score = decode if objective is Objective.DECODE else None
     return Row(
         number=trial.id,
-        label=trial.label,
+        label=in_flags(trial.label),
         decode=decode,
         prefill=trial.prefill_tps if trial.generated else None,
         score=trial.score(objective) if trial.samples else partial_score,
@@ -157,6 +166,13 @@ def row_of(trial: Trial, run: StoredRun) -> Row:
         round=trial.round,
         worker=trial.worker,
     )
+
+
+def _result_row(result: Result | None, objective: Objective) -> Row | None:
+    if not result:
+        return None
+    row = _logged_row(LogEntry.model_validate(result.model_dump()), objective)
+    return replace(row, score=result.score(objective))
 
 
 def _logged_row(entry: LogEntry, objective: Objective, number: int | None = None) -> Row:

@@ -1,118 +1,76 @@
 """The text that ends a run or a dry run."""
 
 from collections.abc import Sequence
-from textwrap import fill
 
 from tuner.engines import engine_of
 from tuner.engines.base import Engine
-from tuner.records import Drift, Final, JobSpec, Manifest, Phase, Preview, Serves, Trial, Verdict
-from tuner.report.phrases import WIDEST_RATIO, allowance, job_line, percent
+from tuner.records import Final, JobSpec, Manifest, Phase, Preview, Serves, Trial
+from tuner.report.conclusion import Conclusion, searched_trials
+from tuner.report.phrases import change_lines, in_flags, job_line, wrap
 from tuner.report.tables import predictions, ranking_table, side_by_side
 from tuner.space.knobs import KvCache
-from tuner.units import plural
 from tuner.workloads.quality import is_poor
-
-_WIDTH = 80
-_NOTABLE_RATIO = 1.02
-"""A smaller lead is as likely to be noise as not, and would take hours to confirm."""
 
 
 def job_summary(
     manifest: Manifest, job: JobSpec, trials: Sequence[Trial], final: Final | None
 ) -> list[str]:
     """Return paragraphs on a job's search, its failures, and FINAL beside the baseline."""
-    paragraphs = [fill(job_line(manifest, job), _WIDTH)]
-    objective = manifest.request.objective
-    fresh = (Phase.VALIDATE, Phase.CONFIRM)
-    searched = _without_worker_repeats(
-        [trial for trial in trials if trial.decode_speeds and trial.phase not in fresh]
-    )
+    paragraphs, objective = [wrap(job_line(manifest, job))], manifest.request.objective
     units = "tok/s; peak MiB on each GPU" if manifest.hardware.gpus else "tok/s"
-    if searched:
+    if searched := searched_trials(trials):
         paragraphs.append(
             f"One trial each, so small differences are noise ({units}):\n"
             + ranking_table(searched, objective)
         )
     if failed := [trial for trial in trials if trial.status.failed]:
         paragraphs.append("\n".join(["Failed:", *map(_failure_line, failed)]))
-    if voided := [f"{t.id:3} {cause}" for t in trials for cause in t.voided if not t.status.failed]:
-        lines = (fill(line, _WIDTH, subsequent_indent="    ") for line in voided)
+    if voided := [(t.id, cause) for t in trials for cause in t.voided if not t.status.failed]:
+        lines = (wrap(cause, f"{number:3} ", "    ") for number, cause in voided)
         paragraphs.append("\n".join(["Failed once, and worked when run again:", *lines]))
     if final:
         compared = {"baseline": final.baseline} if final.baseline else {}
         paragraphs.append(
             "In fresh trials:\n" + side_by_side({**compared, "FINAL": final}, objective)
         )
-        paragraphs.append(
-            "\n".join(fill(note, _WIDTH) for note in final_notes(manifest, trials, final))
-        )
+        paragraphs.append("\n".join(map(wrap, final_notes(manifest, trials, final))))
     return paragraphs
 
 
+def conclusion_text(conclusion: Conclusion) -> list[str]:
+    """Return the paragraphs that give the verdict, what FINAL changes, and why."""
+    changes = "\n".join(["From the baseline to FINAL:", *change_lines(conclusion.changes)])
+    paragraphs = [wrap(conclusion.verdict), *([changes] if conclusion.changes else [])]
+    return [*paragraphs, wrap(" ".join(conclusion.reasons))] if conclusion.reasons else paragraphs
+
+
 def final_notes(manifest: Manifest, trials: Sequence[Trial], final: Final) -> list[str]:
-    """Return the verdict on FINAL, and notes on its output, its rivals and its fit in memory."""
+    """Return notes on FINAL's output, its drafting and its fit in memory."""
     workers = f"The fresh trials ran on {' '.join(sorted(final.workers))}."
     return [
-        _verdict(manifest, trials, final),
         *([workers] if final.workers else []),
         *_output_notes(manifest, trials, final),
-        *_rival_notes(engine_of(manifest), trials, final),
+        *dict.fromkeys(trial.remedy for trial in trials if trial.remedy),
+        *_drafting_notes(engine_of(manifest), trials, final),
         *_fit_notes(manifest, final),
     ]
-
-
-def has_unconfirmed_gain(final: Final) -> bool:
-    """Return True if the baseline was kept although its rival was faster in fresh trials."""
-    gain = final.gain
-    return bool(final.verdict is Verdict.NO_GAIN and gain and gain.ratio >= _NOTABLE_RATIO)
 
 
 def comparison(finals: Sequence[Final]) -> str:
     """Return a table of each model's FINAL, the fastest first: one for each kind of request."""
     tables = []
     for serves in dict.fromkeys(final.serves for final in finals):
-        alike = sorted((f for f in finals if f.serves is serves), key=lambda final: -final.avg_tps)
+        alike = sorted(
+            (f for f in finals if f.serves is serves), key=lambda f: -f.score(f.objective)
+        )
         tables.append(side_by_side({final.model: final for final in alike}, alike[0].objective))
     return "FINAL of each model:\n" + "\n\n".join(tables)
 
 
-def _without_worker_repeats(trials: Sequence[Trial]) -> list[Trial]:
-    """Return the trials, except those that only compared one worker with another."""
-    firsts = {repr(trial.params): trial for trial in reversed(trials)}
-    return [trial for trial in trials if not trial.worker or trial is firsts[repr(trial.params)]]
-
-
 def _failure_line(trial: Trial) -> str:
     phase = "" if trial.phase in (Phase.BASELINE, Phase.SEARCH) else f", {trial.phase}"
-    line = f"{trial.id:3} {trial.status} ({trial.label}{phase}): {trial.cause}"
-    return fill(line, _WIDTH, subsequent_indent="    ")
-
-
-def _verdict(manifest: Manifest, trials: Sequence[Trial], final: Final) -> str:
-    if final.verdict is Verdict.BASELINE_FAILED:
-        why = f" (it {fault})" if (fault := manifest.request.baseline_fault) else ""
-        return f"The baseline failed{why}, so there is no gain to report. FINAL works."
-    missed = ""
-    if (final.could_have_missed or 0) > WIDEST_RATIO - 1:
-        missed = " The trials were too few or too noisy to rule out any gain."
-    elif final.could_have_missed:
-        missed = f" A gain of up to {final.could_have_missed:.1%} could have been missed."
-    elif final.could_have_missed == 0:
-        missed = " Nothing else that was tried could be faster."
-    elif not any(trial.phase is Phase.SEARCH for trial in trials):
-        missed = " Nothing else was tried."
-    if not final.gain:
-        return f"No gain: FINAL is the baseline.{missed}"
-    gains = {final.objective.value: final.gain}
-    if final.decode_gain and final.prefill_gain:
-        gains |= {"decode": final.decode_gain, "prefill": final.prefill_gain}
-    figures = (
-        f"{', '.join(f'{name} {percent(gain)}' for name, gain in gains.items())}. The ranges are "
-        f"95% intervals of the speed, from {plural(final.gain.pairs, 'pair')} of trials."
-    )
-    if final.verdict is Verdict.IMPROVED:
-        return f"Improved: {figures}"
-    return f"No gain was confirmed, so FINAL is the baseline. The best rival had {figures}{missed}"
+    line = f"{trial.status} ({in_flags(trial.label)}{phase}): {trial.cause}"
+    return wrap(line, f"{trial.id:3} ", "    ")
 
 
 def _output_notes(manifest: Manifest, trials: Sequence[Trial], final: Final) -> list[str]:
@@ -176,20 +134,8 @@ def _divergence_note(final: Final, limit: float, cache: KvCache) -> str:
     )
 
 
-def _rival_notes(engine: Engine, trials: Sequence[Trial], final: Final) -> list[str]:
-    """Return notes on why each configuration that looked faster is not FINAL."""
-    notes = list(dict.fromkeys(trial.remedy for trial in trials if trial.remedy))
-    for trial in trials:
-        if trial.kl and trial.drifted_from is Drift.REFERENCE:
-            speeds = [t.decode_tps for t in trials if t.params == trial.params and t.samples]
-            if max(speeds, default=0) > final.avg_tps:
-                drift = f"KL divergence is {trial.kl:.4f}"
-                if not final.objective.generates:
-                    drift = f"similarity is {1 - trial.kl:.4f}"
-                notes.append(
-                    f"{trial.label} was faster ({max(speeds):.1f} tok/s), but its {drift}. "
-                    f"{allowance(trial.kl)}"
-                )
+def _drafting_notes(engine: Engine, trials: Sequence[Trial], final: Final) -> list[str]:
+    notes = []
     timed = [(engine.traits(trial.params).drafter, trial) for trial in trials if trial.samples]
     useful = {drafter for drafter, trial in timed if trial.gained_from_drafting}
     for drafter in dict.fromkeys(drafter for drafter, _ in timed):
@@ -197,11 +143,6 @@ def _rival_notes(engine: Engine, trials: Sequence[Trial], final: Final) -> list[
             is_kept = drafter == engine.traits(final.params).drafter
             fate = "It stays only because you had it" if is_kept else "It is left out"
             notes.append(f"{drafter} drafted nothing of use on these prompts. {fate}.")
-    if held := final.held_back:
-        notes.append(
-            f"{held.label} decoded faster ({held.avg_tps:.1f} tok/s), but it more than halves the "
-            "baseline's prefill speed. With --allow-slow-prefill it could win."
-        )
     if final.tps_by_kind:
         by_kind = ", ".join(f"{kind} {tps:.1f}" for kind, tps in final.tps_by_kind.items())
         notes.append(f"FINAL's speed depends on the text. In tok/s: {by_kind}.")
@@ -236,15 +177,12 @@ def job_plan(
     manifest: Manifest, job: JobSpec, description: str, previews: Sequence[Preview]
 ) -> list[str]:
     """Return a dry run's paragraphs: the model, the opening candidates, and those ruled out."""
-    paragraphs = [f"{job_line(manifest, job)}\nModel: {description}"]
+    paragraphs = [f"{wrap(job_line(manifest, job))}\nModel: {description}"]
     numbers = [gpu.number for gpu in manifest.hardware.gpus]
     if candidates := [preview for preview in previews if not preview.reason]:
         table = predictions(candidates, numbers, engine_of(manifest))
         paragraphs.append(f"Opening candidates, with predicted MiB:\n{table}")
     if ruled_out := [preview for preview in previews if preview.reason]:
-        lines = [
-            fill(f"{p.label} {p.reason}", _WIDTH, initial_indent="  ", subsequent_indent="    ")
-            for p in ruled_out
-        ]
+        lines = [wrap(f"{in_flags(p.label)} {p.reason}", "  ", "    ") for p in ruled_out]
         paragraphs.append("\n".join(["Ruled out:", *lines]))
     return paragraphs

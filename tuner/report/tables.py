@@ -9,9 +9,11 @@ import pandas as pd
 
 from tuner.engines.base import Engine
 from tuner.records import Objective, Preview, Result, Trial
+from tuner.report.phrases import WIDTH, in_flags, wrap
 from tuner.store.results import summarise
 
 _UNKNOWN = "-"
+_LEAST_SETTINGS_WIDTH = 16
 _COLUMNS = {
     Objective.DECODE: "decode",
     Objective.PREFILL: "prefill",
@@ -23,23 +25,23 @@ _COLUMNS = {
 
 
 def ranking_table(trials: Sequence[Trial], objective: Objective) -> str:
-    """Return a table of the trials that gave a speed, fastest first."""
+    """Return a table of trials that each gave a speed, fastest first."""
     rows = [
         {
             "#": trial.id,
             **_figures(summarise([trial], trial.label), objective),
             "status": trial.status.value,
             "worker": trial.worker,
-            "settings": trial.label,
+            "settings": in_flags(trial.label),
         }
-        for trial in trials
-        if trial.decode_speeds
+        for trial in sorted(trials, key=lambda trial: -_table_score(trial, objective))
     ]
-    frame = pd.DataFrame(rows)
-    column = _COLUMNS[objective] if _COLUMNS[objective] in frame else "decode"
-    return _frame_text(
-        frame.sort_values(column, ascending=objective is Objective.TURN, kind="stable")
-    )
+    return _frame_text(pd.DataFrame(rows))
+
+
+def _table_score(trial: Trial, objective: Objective) -> float:
+    """Return a trial's score. One that was pruned early has a decode speed, and nothing else."""
+    return trial.score(objective) if trial.samples or objective is Objective.DECODE else 0
 
 
 def side_by_side(results: Mapping[str, Result], objective: Objective) -> str:
@@ -56,21 +58,22 @@ def predictions(previews: Sequence[Preview], gpu_numbers: Sequence[int], engine:
     rows = [
         {f"GPU {n}": mib for n, mib in zip(gpu_numbers, preview.predicted_vram_mib, strict=True)}
         | {"RAM": preview.predicted_ram_mib}
-        | {"split": engine.traits(preview.params).gpu_split, "settings": preview.label}
+        | {"split": engine.traits(preview.params).gpu_split, "settings": in_flags(preview.label)}
         for preview in previews
     ]
     return _frame_text(pd.DataFrame(rows))
 
 
 def _figures(result: Result, objective: Objective) -> dict[str, object]:
+    """Return a result's cells by column, with the objective's own first."""
     used = "+".join(str(_UNKNOWN if gpu["used"] is None else gpu["used"]) for gpu in result.vram)
-    figures: dict[str, object] = {objective.speed_name: result.avg_tps}
+    own = result.throughput_tps
+    if objective is Objective.TURN:
+        own = None if result.turn_s is None else 1000 * result.turn_s
+    figures: dict[str, object] = {_COLUMNS[objective]: own}
+    figures[objective.speed_name] = result.avg_tps
     if objective.generates:
         figures["prefill"] = result.prefill_tps
-    if objective is Objective.TURN:
-        figures[_COLUMNS[objective]] = None if result.turn_s is None else 1000 * result.turn_s
-    if objective is Objective.THROUGHPUT:
-        figures[_COLUMNS[objective]] = result.throughput_tps
     return figures | {"VRAM": used or None}
 
 
@@ -82,8 +85,19 @@ def figures_text(rows: Sequence[Mapping[str, str]]) -> str:
 
 
 def _frame_text(frame: pd.DataFrame) -> str:
-    """Return a table with numbers aligned right and words left. Empty columns are left out."""
+    """Return a table with numbers aligned right and words left. Empty columns are left out.
+
+    A last column of settings is wrapped, so that the table keeps to the terminal's width.
+    """
     frame = frame.dropna(axis="columns", how="all")
+    if "settings" in frame:
+        lines = _frame_text(frame.drop(columns="settings")).splitlines()
+        indent = max(map(len, lines)) + 2
+        cells = zip(lines, ["settings", *frame["settings"]], strict=True)
+        width = max(WIDTH, indent + _LEAST_SETTINGS_WIDTH)
+        return "\n".join(
+            wrap(text, line.ljust(indent), " " * indent, width) for line, text in cells
+        )
     formatters = {}
     for name in frame.select_dtypes(exclude="number").columns:
         width = max(len(name), *frame[name].fillna(_UNKNOWN).str.len())

@@ -13,6 +13,7 @@ from tuner.records import Candidate, Final, Gain, Label, Objective, Phase, Statu
 from tuner.search import budget
 from tuner.search.candidates import Candidates
 from tuner.search.executor import Executor, TrialRequest
+from tuner.search.explain import explain
 from tuner.search.job import TuningJob, sound_reference
 from tuner.search.loop import search_further
 from tuner.search.model import objective_weights
@@ -168,7 +169,10 @@ def final_record(job: TuningJob, outcome: Outcome, trials: Sequence[Trial]) -> F
         fields["vram"], fields["vram_total"] = peak_vram([*fresh, validation])
     reference = sound_reference(trials) or (job.warm_start.reference if job.warm_start else None)
     at_depth = validation.full_context if validation else None
-    held_back = Ranking(job, trials).held_back()
+    ranking = Ranking(job, trials)
+    held_back, gain = ranking.held_back(), outcome.gains.get(job.settings.objective)
+    beaten = next(iter(baseline or [t for t in trials if t.phase is Phase.BASELINE]), None)
+    is_confirmed = outcome.verdict is Verdict.IMPROVED
     kl, generates = validation.kl if validation else None, job.settings.objective.generates
     return Final(
         **fields,
@@ -184,7 +188,7 @@ def final_record(job: TuningJob, outcome: Outcome, trials: Sequence[Trial]) -> F
         kl_floor=noise_floor(job, trials),
         kl_limit=kl_limit(job, trials),
         objective=job.settings.objective,
-        gain=outcome.gains.get(job.settings.objective),
+        gain=gain,
         decode_gain=outcome.gains.get(Objective.DECODE) if generates else None,
         prefill_gain=outcome.gains.get(Objective.PREFILL),
         could_have_missed=outcome.could_have_missed,
@@ -193,4 +197,5 @@ def final_record(job: TuningJob, outcome: Outcome, trials: Sequence[Trial]) -> F
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         server_version=job.engine.build.server.version,
         reference_trial=reference.id if reference else None,
+        explanation=explain(ranking, fresh[0], beaten, gain if is_confirmed else None),
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from tuner.engines.base import Plan
-from tuner.records import Final, JobSpec, Phase, Rung, Status, Trial, Verdict
+from tuner.records import Final, JobSpec, Label, Phase, Rung, Status, Trial, Verdict
 from tuner.search.candidates import placements, skip_reason
 from tuner.search.confirm import Outcome, choose_final, final_record
 from tuner.search.executor import Executor, TrialRequest
@@ -82,7 +82,7 @@ def _place(job: TuningJob, executor: Executor) -> Trial | None:
         plans = (plan for plan in _plans(job, trials) if not skip_reason(job, plan, trials))
         if not all(t.lacked_memory or t.refused for t in trials) or not (plan := next(plans, None)):
             break
-        label = "defaults" if _is_defaults(job, plan) else job.engine.label(plan)
+        label = Label.DEFAULTS if _is_defaults(job, plan) else job.engine.label(plan)
         executor.run(TrialRequest(plan, Phase.RUNG, label, LongConversation()))
     return trials[-1] if trials else None
 

@@ -102,6 +102,7 @@ class RunFolder(StoredRun):
         The logs of old rounds are deleted, except for a round that a current FINAL is from.
         """
         replace_file(self.retuning, "")
+        self.warnings.unlink(missing_ok=True)
         latest = max([self.manifest.round, *(trial.round for trial in self.trials)])
         kept = {final.round for final in self.finals()}
         for trial in self.trials:

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
-from tuner.records import Final, JobSpec, Result, Trial
+from tuner.records import Final, JobSpec, Phase, Result, Status, Trial
 
 
 def summarise(trials: Sequence[Trial], label: str) -> Result:
@@ -30,7 +30,7 @@ def summarise(trials: Sequence[Trial], label: str) -> Result:
         gpu_only=first.gpu_only,
         prefill_tps=_mean(trial.prefill_tps for trial in timed),
         ttft_s=_mean((trial.samples[0].ttft_s for trial in answered), digits=3),
-        turn_s=_mean((trial.turn_s for trial in answered), digits=3),
+        turn_s=_mean((trial.turn_s for trial in answered), digits=4),
         throughput_tps=_mean(trial.throughput_tps for trial in timed),
         tps_by_kind={
             kind: round(fmean(s.decode_tps for s in samples if s.kind == kind), 2) for kind in kinds
@@ -54,6 +54,24 @@ def peak_vram(trials: Sequence[Trial]) -> tuple[list[dict[str, int | str | None]
     return [peak.model_dump(include=keys | {"rpc"} if peak.rpc else keys) for peak in peaks], total
 
 
+def with_later_failures(trials: Sequence[Trial]) -> list[Trial]:
+    """Return the trials. One whose flags went on to fail in fresh trials has that failure."""
+
+    def key(trial: Trial) -> object:
+        return trial.job, trial.round, frozenset(trial.params.items())
+
+    latest = {key(t): t for t in trials if t.phase in (Phase.VALIDATE, Phase.CONFIRM)}
+
+    def judged(trial: Trial) -> Trial:
+        last = latest.get(key(trial)) if latest and trial.status is Status.OK else None
+        if not (last and last.status.failed):
+            return trial
+        cause = f"in trial {last.id}, {last.cause}"
+        return trial.model_copy(update={"status": last.status, "cause": cause})
+
+    return [judged(trial) for trial in trials]
+
+
 def _mean(figures: Iterable[float | None], digits: int = 2) -> float | None:
     """Return the rounded mean of the figures that are known, or None if none is."""
     known = [figure for figure in figures if figure is not None]
@@ -75,7 +93,7 @@ class ResultsLog:
 
     def __init__(self, jobs: Sequence[JobSpec]) -> None:
         self._jobs = jobs
-        self._rows: dict[int, str] = {}
+        self._rows: dict[tuple[int, Status], str] = {}
 
     def text(self, trials: Sequence[Trial], finals: Sequence[Final]) -> str:
         rows = [self._row(each) for each in _in_order(self._jobs, trials, finals)]
@@ -84,17 +102,18 @@ class ResultsLog:
     def _row(self, source: Trial | Final) -> str:
         if isinstance(source, Final):
             return _json_element(source)
-        if source.id not in self._rows:
-            self._rows[source.id] = _json_element(_result(source))
-        return self._rows[source.id]
+        if (key := (source.id, source.status)) not in self._rows:
+            self._rows[key] = _json_element(_result(source))
+        return self._rows[key]
 
 
 def _in_order(
     jobs: Sequence[JobSpec], trials: Sequence[Trial], finals: Sequence[Final]
 ) -> Iterator[Trial | Final]:
     """Yield every trial that gave a speed, with each model's FINAL after its trials."""
+    judged = with_later_failures(trials)
     for job in jobs:
-        yield from (trial for trial in trials if trial.job == job.name and trial.decode_speeds)
+        yield from (trial for trial in judged if trial.job == job.name and trial.decode_speeds)
         yield from (final for final in finals if final.model == job.name)
 
 

@@ -17,6 +17,7 @@ from tuner.records import (
     Status,
     Texts,
     Trial,
+    Warnings,
 )
 from tuner.space.files import load_saved_space
 from tuner.space.knobs import Knobs, KnobTable
@@ -29,6 +30,7 @@ JOURNAL = "trials.jsonl"
 PROMPTS = "prompts.jsonl"
 CHECK_TEXT = "check.txt"
 BENCH = "bench.json"
+WARNINGS = "warnings.json"
 _SOURCES = (MANIFEST, JOURNAL, PROMPTS, CHECK_TEXT, "space*.yaml", "final*.json", "ladder.json")
 _SLOWER_HOST_FACTOR = 0.95
 
@@ -51,6 +53,7 @@ class StoredRun:
         self.deployment = path / "deployed.json"
         self.ladder = path / "ladder.json"
         self.night = path / "night.json"
+        self.warnings = path / WARNINGS
         self.retuning = path / "retuning"
         """A marker file that exists from the start of a retune until a retune succeeds."""
 
@@ -171,6 +174,10 @@ class StoredRun:
             did_you_mean(model or "", names.keys() - {model})
             + f"Give --model one of {', '.join(names)}, and --ctx one of {', '.join(contexts)}.",
         )
+
+
+def read_warnings(folder: Path) -> list[str]:
+    return (read_record(folder / WARNINGS, Warnings) or Warnings()).lines
 
 
 def read_run(path: Path) -> StoredRun:

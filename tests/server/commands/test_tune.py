@@ -14,6 +14,7 @@ from support.servers import conda_server
 QUICK = ["--ctx", 256, "--gen-tokens", 8, "--gpus", "none"]
 ONE_THREAD = ["--", "-t", 1]
 REFERENCE_KEYS = ["model", "label", "avg_tps", "best_tps", "boot", "vram_total", "vram", "params"]
+CONCLUSION_KEYS = {"model", "verdict", "inconclusive", "reasons", "next"}
 
 
 def test_every_knob_works_on_every_build(any_server, tiny_model, tmp_path):
@@ -67,6 +68,8 @@ def test_the_run_folder_and_json_have_the_documented_form(server, tiny_model, tm
 
     (run,) = (tmp_path / "runs").glob("tiny-*")
     printed, results = json.loads(done.stdout), json.loads((run / "results.json").read_text())
+    assert printed.pop("conclusions")[0].keys() == CONCLUSION_KEYS
+    assert any("runs on the CPU" in line for line in printed.pop("warnings"))
     assert printed == {
         "version": 1,
         "run": str(run),

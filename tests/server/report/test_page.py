@@ -39,7 +39,7 @@ def opened(browser, path, **options):
 def test_a_run_ends_with_a_page_whose_answer_comes_first(browser, tuned):
     with opened(browser, tuned.run / "report.html") as page:
         answer = page.locator("section").first
-        answer.get_by_role("button", name="Copy").click()
+        answer.get_by_role("button", name="Copy").first.click()
 
         assert "+10.5% decode 95% interval" in " ".join(answer.inner_text().split())
         assert page.evaluate("navigator.clipboard.readText()").endswith(
@@ -89,3 +89,13 @@ def test_a_bare_log_beside_a_run(browser, tuned, tmp_path, width, scheme):
         assert HOSTILE in page.locator("h2").nth(1).inner_text()
         assert page.locator("img").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_points_are_labelled_and_the_front_offers_trials_to_pick(browser, tmp_path):
+    log = [
+        {"label": label, "avg_tps": tps, "vram_total": mib, "vram": [{"gpu": 0, "used": mib}]}
+        for label, tps, mib in [("a", 50, 9000), ("b", 40, 9500), ("c", 45, 7000), ("d", 30, 6990)]
+    ]
+    with opened(browser, report_of(tmp_path, log)) as page:
+        assert sorted(page.locator("text.point").all_text_contents()) == ["1", "2", "3", "4"]
+        assert page.locator(".front td.label").all_inner_texts() == ["a", "c"]

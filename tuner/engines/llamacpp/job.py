@@ -37,8 +37,9 @@ from tuner.engines.llamacpp.pooling import is_encoder, splits_inputs
 from tuner.engines.llamacpp.priors import LlamaPriors
 from tuner.engines.llamacpp.rules import LlamaSpace
 from tuner.engines.llamacpp.speed import Speed
+from tuner.engines.llamacpp.wording import LlamaWording
 from tuner.launcher import cpus_under
-from tuner.records import Candidate, Failure, Params, Trial, TrialSpec
+from tuner.records import Candidate, Failure, Label, Params, Trial, TrialSpec
 from tuner.space.knobs import Knobs, SpaceContext, Traits
 from tuner.workloads.endpoint import Capabilities, Endpoint, TrialAborted
 
@@ -57,7 +58,11 @@ class LlamaJob(EngineJob):
 
     @cached_property
     def priors(self) -> LlamaPriors:
-        return LlamaPriors(self.space, Speed(self.space, self.memory, self.model, self.spec))
+        return LlamaPriors(self.space, self._speed)
+
+    @cached_property
+    def wording(self) -> LlamaWording:
+        return LlamaWording(self.renderer, self.memory, self._speed)
 
     @cached_property
     def renderer(self) -> Renderer:
@@ -98,6 +103,8 @@ class LlamaJob(EngineJob):
         if self._context.gpus and plan.params["ngl"] != ALL_LAYERS:
             shown.append("ngl")
         names = [name for name in dict.fromkeys(shown) if name in plan.params]
+        if not (names or self._context.gpus):
+            return Label.DEFAULTS
         if not names:  # Only its placement sets it apart from the baseline.
             names = ["tensorSplit" if "tensorSplit" in plan.params else "ngl"]
         return " ".join(f"{name}={plan.params[name]}" for name in names)
@@ -141,6 +148,10 @@ class LlamaJob(EngineJob):
 
     def lost_remotes(self, log: str) -> list[str]:
         return rpc.lost_servers(self.manifest.launch.rpc, log)
+
+    @cached_property
+    def _speed(self) -> Speed:
+        return Speed(self.space, self.memory, self.model, self.spec)
 
     @cached_property
     def _context(self) -> SpaceContext:

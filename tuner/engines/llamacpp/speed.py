@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache, cached_property, lru_cache
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from tuner.engines.base import Expectation
 from tuner.engines.llamacpp import solver
@@ -51,6 +52,16 @@ _FEW_VALUES = 5
 """Up to this many values of such a knob are each worth a trial. More are taken as one curve."""
 
 Shares = dict[str, float]
+
+
+class Costs(NamedTuple):
+    """What a generated token reads, and the parts of its time and of a prompt token's."""
+
+    weights_mib: float
+    cpu_share: float
+    cache_share: float
+    copies_share: float
+    """Of a prompt token's time, the part that copies the CPU's weights to a GPU."""
 
 
 class Speed:
@@ -104,6 +115,21 @@ class Speed:
             for term in decode.loadings:
                 decode.loadings[term] *= longer**_DRAFT_POWER if term.name[0] == "specType" else 1
         return Expectation(decode, prefill)
+
+    def costs(self, params: Params) -> Costs:
+        """Return where a token's time should go, by the first guesses alone."""
+        effect, (read, cached, held) = self._space.effect(params), self._traffic_mib(params)
+        reads, speed = self._with_expert_cache(read, held, params), self._mib_per_ms
+        weights_ms = {device: mib / speed[device] for device, mib in reads.items()}
+        cache_ms = sum(mib / speed[device] for device, mib in cached.items())
+        total_ms = sum(weights_ms.values()) + cache_ms
+        prompt_ms = self._prompt_token_ms(effect, read, held)
+        return Costs(
+            weights_mib=sum(reads.values()),
+            cpu_share=weights_ms[_CPU] / total_ms,
+            cache_share=cache_ms / total_ms,
+            copies_share=prompt_ms.get("copies", 0) / sum(prompt_ms.values()),
+        )
 
     def _list_priors(self, name: str, value: Value) -> list[tuple[Prior, Mapping[object, float]]]:
         """Return the priors for a knob's value, each with how much of which unknowns it takes."""

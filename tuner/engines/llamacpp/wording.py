@@ -1,0 +1,186 @@
+"""What a configuration changes and why that pays, in the flags and words of llama.cpp's users."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tuner.engines.llamacpp import solver
+from tuner.engines.llamacpp.command import Renderer, option_for
+from tuner.engines.llamacpp.footprint import gpu_usage_mib
+from tuner.engines.llamacpp.knobs import KNOBS, PLACEMENT_KNOBS, kv_bits
+from tuner.engines.llamacpp.memory import Memory
+from tuner.engines.llamacpp.speed import Speed
+from tuner.records import Change, Objective, Params, Trial, Value
+from tuner.units import format_mib, plural
+
+_PLACING = (*PLACEMENT_KNOBS, "overrideTensor")
+_NOTABLE = 0.25
+"""A part of a gain, or of a token's time, that is worth a sentence."""
+_SPREAD = "How the GPUs share the work, and how much they pass between them, suits them better."
+_CAUSES = {
+    "tb": "This many threads suit the reading of a prompt better, which is bound by compute.",
+    "numa": "Threads now read more of the weights from their own NUMA node's memory.",
+    "draftMax": "Drafts of this length waste less, between rejected tokens and extra passes.",
+    "draftPMin": "Drafts now stop nearer to where their tokens begin to be rejected.",
+    "moeCacheMib": "The experts that are used most are now read from a cache on the GPU.",
+    "loadMode": "The way that the weights are held in RAM makes them quicker to read or to copy.",
+    **dict.fromkeys(("devices", "splitMode", "tensorSplit"), _SPREAD),
+}
+
+
+def flag_of(knob: str) -> str:
+    """Return a built-in knob's usual flag or its variable. Any other has the user's own name."""
+    if not (spec := KNOBS.specs.get(knob)):
+        return knob
+    return spec.variable or (spec.flags or ("--gpus",))[0]
+
+
+def as_flags(text: str) -> str:
+    """Return the text with each `knob=value` of a built-in knob written as its flag."""
+
+    def spelt(setting: re.Match[str]) -> str:
+        name, value = setting.groups()
+        if not (spec := KNOBS.specs.get(name)):
+            return setting[0]
+        if spec.is_switch:
+            return flag_of(name) if value == "True" else f"no {flag_of(name)}"
+        return f"{flag_of(name)}{'=' if spec.variable else ' '}{value}"
+
+    return re.sub(r"(?<!\S)(\w+)=(\S+)", spelt, text)
+
+
+@dataclass(frozen=True)
+class LlamaWording:
+    """The `Wording` of one job."""
+
+    renderer: Renderer
+    memory: Memory
+    speed: Speed
+
+    def changes(self, before: Params, after: Params) -> dict[str, Change]:
+        old, new = map(self.renderer.space.effect, (before, after))
+        return {
+            name: Change(
+                flag=self._flag(name),
+                before=self._value(name, before),
+                after=self._value(name, after),
+            )
+            for name in before | after
+            if old.get(name) != new.get(name)
+        }
+
+    def causes(self, before: Trial, after: Trial, shares: Mapping[str, float]) -> list[str]:
+        moved = self._moved_to_gpus(before, after)
+        others = {name: share for name, share in shares.items() if not (moved and name in _PLACING)}
+        notable = sorted((n for n in others if others[n] >= _NOTABLE), key=lambda n: -others[n])
+        sentences = [moved, *(self._cause(name, before, after) for name in notable)]
+        return list(dict.fromkeys(filter(None, sentences)))[:2]
+
+    def limit(self, trial: Trial) -> str:
+        costs, spec = self.speed.costs(trial.params), self.renderer.spec
+        objective, place = self.renderer.settings.objective, "GPU" if trial.estimate.gpus else "CPU"
+        in_ram = format_mib(trial.estimate.offloaded)
+        reading = spec.prompt_tokens / trial.prefill_tps / trial.turn_s if trial.generated else 1
+        if objective.times_prefill and (objective is not Objective.TURN or reading > 0.5):
+            part = f"Reading the prompt is {reading:.0%} of a turn. "
+            part = part if objective is Objective.TURN else ""
+            if costs.copies_share >= _NOTABLE:
+                return f"{part}Each batch waits for {in_ram} of weights to be copied to the GPU."
+            return f"{part}Prefill is now limited by how fast the {place} computes."
+        if trial.estimate.gpus and costs.cpu_share >= _NOTABLE:
+            return (
+                f"The limit now is the {in_ram} of the model that stays in system RAM. "
+                "A smaller quantization or context would leave less there."
+            )
+        if costs.cache_share >= 2 * _NOTABLE:
+            return (
+                f"The limit now is attention over {spec.prompt_tokens} tokens, "
+                "whose cache is more to read than the weights."
+            )
+        return (
+            f"The limit now is how fast the {place} gets through {format_mib(costs.weights_mib)} "
+            "of weights in each pass. A smaller quantization has less."
+        )
+
+    def _flag(self, name: str) -> str:
+        """Return a knob's flag as this build spells it, or its variable."""
+        knob, options = self.renderer.knobs.get(name), self.renderer.build.options
+        if knob and knob.is_own:
+            return str(knob.flag or knob.env)
+        if name == "devices":
+            return "--device"
+        if name in KNOBS.specs and (option := option_for(name, options)):
+            return next(flag for flag in KNOBS.specs[name].flags if flag in option.flags)
+        return flag_of(name)
+
+    def _value(self, name: str, params: Params) -> str | None:
+        space = self.renderer.space
+        if name == "devices":
+            return ",".join(gpu.device.name for gpu in space.gpus_of(params))
+        value = space.stated(params).get(name)
+        if isinstance(value, bool):
+            return "on" if value else "off"
+        return None if value is None else str(value)
+
+    def _moved_to_gpus(self, before: Trial, after: Trial) -> str | None:
+        """Return a sentence on what came back from the CPU, and on what made room for it."""
+        gained_mib = before.estimate.offloaded - after.estimate.offloaded
+        if gained_mib < 1 or not after.estimate.gpus:
+            return None
+        changes = self.changes(before.params, after.params)
+        what = self._what_moved(before.params, after.params, gained_mib)
+        savers, freed_mib = [], 0.0
+        for name in (n for n in KNOBS.affecting("memory") if n in changes and n not in _PLACING):
+            undone = {k: v for k, v in after.params.items() if k != name}
+            undone |= {k: v for k, v in before.params.items() if k == name}
+            if (
+                name != "devices"
+                and (mib := self._vram_mib(undone) - self._vram_mib(after.params)) > 0
+            ):
+                savers.append(f"{changes[name].flag} {changes[name].after or 'left out'}")
+                freed_mib += mib
+        if freed_mib < _NOTABLE * gained_mib:
+            return f"The baseline left VRAM unused, which now holds {what}."
+        freeing = f"{' and '.join(savers)} freed {format_mib(freed_mib)}"
+        return f"{freeing}, which brought {what} back to the GPU."
+
+    def _what_moved(self, before: Params, after: Params, mib: float) -> str:
+        old, new = map(self.renderer.space.effect, (before, after))
+        steps = {
+            name: int(str(new.get(name, 0))) - int(str(old.get(name, 0)))
+            for name in ("ngl", "nCpuMoe", "nCpuFfn")
+        }
+        changed = [name for name, step in steps.items() if step]
+        if len(changed) != 1 or old.get("overrideTensor") != new.get("overrideTensor"):
+            return f"{format_mib(mib)} of the model"
+        part = {"nCpuMoe": "the experts of ", "nCpuFfn": "the feed-forward weights of "}
+        return part.get(changed[0], "") + plural(abs(steps[changed[0]]), "more layer")
+
+    def _vram_mib(self, params: Params) -> float:
+        footprint, gpus = self.memory.footprint(params), self.renderer.space.gpus_in_use(params)
+        return sum(gpu_usage_mib(footprint, solver.stated_layout(footprint, params, len(gpus))))
+
+    def _cause(self, name: str, before: Trial, after: Trial) -> str:
+        """Return why a change of one knob tends to pay, with this run's figures where they tell."""
+        old, new = (self.renderer.space.effect(trial.params).get(name) for trial in (before, after))
+        depth = f"at a depth of {self.renderer.spec.prompt_tokens} tokens"
+        if name == "flashAttn":
+            faster, slower = ("Plain", "flash") if new == "off" else ("Flash", "plain")
+            return f"{faster} attention is faster than {slower} attention here, {depth}."
+        if name in ("ctk", "ctv") and isinstance(new, Value) and isinstance(old, Value):
+            saving = "has less to read" if kv_bits(new) < kv_bits(old) else "has less to convert"
+            return f"A {new} cache {saving} for each token than {old}, {depth}."
+        if name == "t" and 0 < int(str(new)) < int(str(old)):
+            return f"Memory is saturated by {plural(int(str(new)), 'thread')}, and more only wait."
+        if name == "t":
+            return "The baseline had too few threads to keep the memory busy."
+        if name == "ub" and int(str(new)) > int(str(old)):
+            return "A larger batch reads a prompt in fewer passes over the weights."
+        if name == "specType" and (drafted := sum(sample.drafted for sample in after.samples)):
+            accepted = sum(sample.accepted for sample in after.samples) / drafted
+            return (
+                f"One pass now checks several drafted tokens, and accepts {accepted:.0%} of them."
+            )
+        return _CAUSES.get(
+            name, f"{self._flag(name)} is what suits this model and hardware better."
+        )
