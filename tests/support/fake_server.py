@@ -5,6 +5,7 @@ It is run as a program from a rig's folder, whose rig.json says how to behave.
 
 import json
 import math
+import operator
 import os
 import pickle
 import random
@@ -15,6 +16,7 @@ import sys
 import time
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import takewhile
 
 from support.nvml.pynvml import born
 
@@ -72,6 +74,7 @@ class Server:
         self.params["devices"] = ",".join(map(str, self.cards))
         self.machine = pickle.loads((folder / "machine.pickle").read_bytes())
         self.depth = 0
+        self.held = []
         self.has_compiled = False
 
     def has(self, fault):
@@ -176,7 +179,11 @@ class Server:
             os.abort()
         if is_timed and self.has("killed_mid_prompt"):
             os.kill(os.getpid(), signal.SIGKILL)
-        prompt_tokens = 1 if request["cache_prompt"] and not self.has("forgets") else depth
+        held, self.held = self.held, request["prompt"]
+        prompt_tokens = depth
+        if request["cache_prompt"] and not self.has("forgets"):
+            same = takewhile(bool, map(operator.eq, held, self.held))
+            prompt_tokens = max(1, depth - sum(same))
         prompt_s = prompt_tokens / self.machine.prefill_tps(self.params)
         prompt_s *= 10**4 if is_timed and self.has("slow_prefill") else 1
         # A full context takes minutes to read, and nothing checks a timer that claims too little.

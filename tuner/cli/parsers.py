@@ -119,14 +119,16 @@ def add_tuning_options(parser: Parser) -> None:
         help="context per request; k is 1024 (default: the baseline's, or up to 16k)")
     add("--parallel", metavar="N", type=count(1, 256), help="slots to serve (default: 1)")
     add("--shared-ctx", action="store_true", help="let the slots share one pool of --ctx")
+    add("--cached-tokens", metavar="N", type=count(128),
+        help="time an agent's turns, on a prefix this long that the server already holds")
     add("--prompt-tokens", metavar="N", type=count(1),
-        help="length of the timed prompt (default: half the context, up to 4096)")
+        help="length of the timed prompt (default: half the context, up to 4096; 512 in a turn)")
     add("--gen-tokens", metavar="N", type=count(2), help="tokens to generate (default: 128)")
     add("--prompts", metavar="FILE", type=Path, help="your own text, JSON or CSV to time")
 
     add = parser.add_argument_group("goal").add_argument
     add("--objective", type=str.lower, choices=["decode", "prefill", "turn", "throughput"],
-        help="what to make fastest (default: decode)")
+        help="what to make fastest (default: decode, or turn with --cached-tokens)")
     add("--baseline", metavar="WHAT",
         help="what to beat: running, pid:N, a unit, a script, a command, flags, or a config of "
         "llama-swap or presets (default: the build's defaults)")
@@ -185,6 +187,8 @@ def ladder_parser() -> Parser:
         help="the contexts; k is 1024")
     add("--min-tps", metavar="X", type=checked(positive),
         help="also find the largest context that decodes this fast")
+    add("--parallel", metavar="N", type=count(1, 256),
+        help="users who each fill a context, then take turns at once (default: 1)")
     add("--gen-tokens", metavar="N", type=count(2), help="tokens to generate (default: 128)")
     add("--trials", metavar="N", type=count(0), default=0,
         help="tune each rung with this many search trials (default: 0, only place it)")
@@ -194,6 +198,7 @@ def ladder_parser() -> Parser:
     add_hardware_options(parser.add_argument_group("hardware").add_argument)
     add = parser.add_argument_group("running").add_argument
     add("--out", metavar="DIR", type=Path, help="the run folder (default: under runs/)")
+    add("--dry-run", action="store_true", help="show each rung's plan and start no server")
     add_format_option(add)
     add_running_options(add)
     return parser
@@ -206,6 +211,8 @@ def bench_parser() -> Parser:
     add("--url", required=True, help="with or without /v1")
     add("--model", metavar="NAME", help="needed if the server lists several")
     add("--prompt-tokens", metavar="LIST", type=counts(1, 2**24), help="default: 512,2048")
+    add("--cached-tokens", metavar="LIST", type=counts(0, 2**24),
+        help="send each prompt after a prefix this long that the server holds (default: 0)")
     add("--gen-tokens", metavar="LIST", type=counts(2), help="default: 128")
     add("--parallel", metavar="LIST", type=counts(1, 1024), help="streams at once (default: 1)")
     add("--runs", metavar="N", type=count(1), help="of each combination (default: 3)")

@@ -27,7 +27,7 @@ from tuner.report.ladder import (
 )
 from tuner.report.phrases import hardware_lines, server_line
 from tuner.report.summary import comparison, conclusion_text, job_plan, job_summary
-from tuner.report.tables import csv_text, markdown_table, markdown_text
+from tuner.report.tables import csv_text, flattened, markdown_table, markdown_text
 from tuner.store.config_run import ConfigRun
 from tuner.store.results import results_of
 from tuner.store.stored import StoredRun, read_warnings
@@ -50,7 +50,8 @@ def run_demo(arguments: Namespace) -> int:
 
 def run_ladder(arguments: Namespace) -> int:
     with progress_display() as display:
-        result = ladder(from_options(Request, vars(arguments)), display)
+        request = from_options(Request, vars(arguments))
+        result = dry_run(request, display) if arguments.dry_run else ladder(request, display)
     return _print(result, arguments)
 
 
@@ -176,7 +177,8 @@ def _print_ladder(path: Path, result: Ladder, arguments: Namespace) -> int:
         print_json({"run": str(path.absolute()), **fields, "answers": answers})
     elif arguments.format == "csv":
         left_out = {"params"} if any(row.worker for row in result.rows) else {"params", "worker"}
-        print_data(csv_text([row.model_dump(exclude=left_out) for row in result.rows]).encode())
+        rows = (flattened(row.model_dump(exclude=left_out)) for row in result.rows)
+        print_data(csv_text(list(rows)).encode())
     elif arguments.format == "markdown":
         table = markdown_table([{"model": row.model, **cells(row)} for row in result.rows])
         remarks = [

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import product
@@ -11,7 +12,7 @@ from pathlib import Path
 from tuner.errors import BadInput, TuneError
 from tuner.progress import Listener
 from tuner.records import Bench, BenchFailure, BenchRow
-from tuner.report.bench import name_of, progress_line
+from tuner.report.bench import BenchTest, name_of, progress_line
 from tuner.report.page import write_report
 from tuner.store.files import default_run_path, write_record
 from tuner.store.folder import check_unused
@@ -25,6 +26,8 @@ _KEY_VARIABLES = ("LLAMA_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")
 _PINGS = 5
 _CALIBRATION_WORDS = 32
 _WARM_UP_TOKENS = 8
+_PREFIX_SAMPLE_TOKENS = 2048
+"""A prompt this long gives the tokens in a word well enough to size any prefix."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class BenchRequest:
     url: str
     model: str | None = None
     prompt_tokens: list[int] = field(default_factory=lambda: [512, 2048])
+    cached_tokens: list[int] = field(default_factory=lambda: [0])
     gen_tokens: list[int] = field(default_factory=lambda: [128])
     parallel: list[int] = field(default_factory=lambda: [1])
     runs: int = 3
@@ -84,6 +88,7 @@ class _Sender:
         self._client = client
         self._writer = PromptWriter(check_text())
         self._insist = True
+        self._prefixes: dict[int, list[str]] = {}
 
     def warm_up(self) -> None:
         """Warm the server up, and learn its chat template's length and its tokens per word."""
@@ -94,36 +99,56 @@ class _Sender:
             self.send(1, _WARM_UP_TOKENS)
         self.send(_CALIBRATION_WORDS, _WARM_UP_TOKENS)
 
-    def row(
-        self, prompt_tokens: int, gen_tokens: int, streams: int, runs: int, latency_s: float
-    ) -> BenchRow:
-        if not self._writer.knows(prompt_tokens):  # A little under, so as not to pass a limit.
-            self.send(self._writer.words_for(prompt_tokens * 7 // 8), 1)
-        words = self._writer.words_for(prompt_tokens)
-        replies = [self.send(words, gen_tokens, streams) for _ in range(runs)]
-        return bench_row(prompt_tokens, replies, latency_s)
+    def row(self, test: BenchTest, runs: int, latency_s: float) -> BenchRow:
+        if not self._writer.knows(test.prompt_tokens):  # A little under, so as not to pass a limit.
+            self.send(self._writer.words_for(test.prompt_tokens * 7 // 8), 1)
+        words, streams = self._writer.words_for(test.prompt_tokens), test.parallel
+        prefixes = self._held_prefixes(test.prefix_tokens, streams) if test.prefix_tokens else []
+        replies = [self.send(words, test.gen_tokens, streams, prefixes) for _ in range(runs)]
+        return bench_row(test.prompt_tokens, replies, latency_s, test.prefix_tokens)
 
-    def send(self, words: int, tokens: int, streams: int = 1) -> list[Reply]:
+    def send(
+        self, words: int, tokens: int, streams: int = 1, prefixes: Sequence[str] = ()
+    ) -> list[Reply]:
         texts = [self._writer.write(words) for _ in range(streams)]
-        replies = self._client.chat(self.model, texts, tokens, insist=self._insist)
-        self._writer.learn(words, replies[0].prompt_tokens)
+        replies = self._client.chat(
+            self.model, texts, tokens, insist=self._insist, prefixes=prefixes
+        )
+        if not prefixes:
+            self._writer.learn(words, replies[0].prompt_tokens)
         return replies
+
+    def _held_prefixes(self, tokens: int, streams: int) -> list[str]:
+        """Return a prefix for each stream, which the server has just seen. Tests share them."""
+        if tokens not in self._prefixes:
+            sample_tokens = min(tokens, _PREFIX_SAMPLE_TOKENS)
+            if not self._writer.knows(sample_tokens):
+                self.send(self._writer.words_for(sample_tokens), 1)
+            self._prefixes[tokens] = []
+        prefixes = self._prefixes[tokens]
+        while len(prefixes) < streams:
+            prefixes.append(self._writer.write(self._writer.words_for(tokens)))
+        self.send(1, 1, streams, prefixes[:streams])
+        return prefixes[:streams]
 
 
 def _run_tests(
     result: Bench, request: BenchRequest, sender: _Sender, file: Path, listener: Listener
 ) -> None:
     """Add a row or a failure to `result` for each test. Any error but a refusal ends the tests."""
-    tests = list(product(request.prompt_tokens, request.gen_tokens, request.parallel))
-    for number, sizes in enumerate(tests, start=1):
+    sizes = product(
+        request.cached_tokens, request.prompt_tokens, request.gen_tokens, request.parallel
+    )
+    tests = [BenchTest(prompt, gen, streams, prefix) for prefix, prompt, gen, streams in sizes]
+    for number, test in enumerate(tests, start=1):
         write_record(file, result)
-        listener.say(f"Test {number} of {len(tests)}: {name_of(*sizes)}")
+        listener.say(f"Test {number} of {len(tests)}: {name_of(test)}")
         try:
-            result.rows.append(sender.row(*sizes, request.runs, result.latency_s))
+            result.rows.append(sender.row(test, request.runs, result.latency_s))
             listener.say(f"  {progress_line(result.rows[-1])}")
         except TuneError as error:
             result.failures.append(
-                BenchFailure(test=name_of(*sizes), cause=error.cause, remedy=error.remedy)
+                BenchFailure(test=name_of(test), cause=error.cause, remedy=error.remedy)
             )
             if not isinstance(error, Refused):
                 return

@@ -15,7 +15,7 @@ _TIME_S = 160
 
 def demo_request(request: Request, listener: Listener) -> Request:
     """Return the user's options, completed with a model, a server and a job of three minutes."""
-    workload, ctx = request.workload, request.workload.ctx or _CTX
+    workload, ctx = request.workload, request.workload.ctx or _CTX + request.workload.cached_tokens
     prompt_tokens = workload.prompt_tokens or min(_PROMPT_TOKENS, ctx // 2)
     gen_tokens = workload.gen_tokens or min(_GEN_TOKENS, ctx // 4)
     return replace(

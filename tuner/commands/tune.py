@@ -20,6 +20,7 @@ from tuner.report.page import write_report
 from tuner.search import DEFAULT_TRIALS
 from tuner.search.candidates import Candidates, baseline_plan, skip_reason
 from tuner.search.job import TuningJob
+from tuner.search.ladder import first_plan, rung_label
 from tuner.search.ranking import Ranking
 from tuner.search.sampler import Chooser
 from tuner.store.config_run import ConfigRun, read_any_run
@@ -59,6 +60,9 @@ class DryRun:
 
     @property
     def failures(self) -> dict[str, TuneError]:
+        """The jobs that nothing should fit. A ladder fails only if that is every rung."""
+        if self.jobs[0].manifest.is_ladder and not all(job.advice for job in self.jobs):
+            return {}
         return {
             job.spec.name: TuneError(f"No configuration of {job.spec.name} should fit.", job.advice)
             for job in self.jobs
@@ -111,11 +115,14 @@ def _plans(inspection: Inspection, running: RunningOptions, listener: Listener) 
 
 def _previews(job: TuningJob) -> list[Preview]:
     """Return what the search would try if each trial went as expected, and what is too large."""
+    if job.spec.rung_of and not job.settings.trials:
+        placed = first_plan(job)
+        return [_preview(job, placed, rung_label(job, placed))]
     engine, ranking = job.engine, Ranking(job, [])
     candidates = Candidates(ranking, engine.planner([]).fit())
     baseline = baseline_plan(job, candidates.planner)
     start = baseline or candidates.planner.place(job.space.defaults)
-    chosen, previews = [start] if start.worth_a_trial else [], []
+    chosen = [start] if start.worth_a_trial else []
     for _ in range(min(job.settings.trials, DEFAULT_TRIALS)):
         must_try = job.settings.trials > DEFAULT_TRIALS
         plan = Chooser(ranking, candidates, chosen).next_trial(must_try=must_try)
@@ -127,20 +134,23 @@ def _previews(job: TuningJob) -> list[Preview]:
     too_large = {
         (p.limit, p.excess_mib): p for p in reversed((start, *near)) if not p.worth_a_trial
     }
-    for plan in (*chosen, *reversed(too_large.values())):
-        reason = skip_reason(job, plan, [])
-        if plan.excess_mib and not reason:
-            reason = f"is {plan.excess_mib} MiB over the limit on {plan.limit}: close enough to try"
-        previews.append(
-            Preview(
-                model=job.spec.name,
-                label=Label.BASELINE if plan is baseline else engine.label(plan),
-                params=engine.saved_params(plan.params),
-                command=engine.command(plan.params),
-                env=engine.env(plan.params),
-                predicted_vram_mib=plan.predicted_vram_mib,
-                predicted_ram_mib=round(plan.estimate.host),
-                reason=reason,
-            )
-        )
-    return previews
+    return [
+        _preview(job, plan, Label.BASELINE if plan is baseline else engine.label(plan))
+        for plan in (*chosen, *reversed(too_large.values()))
+    ]
+
+
+def _preview(job: TuningJob, plan: Plan, label: str) -> Preview:
+    engine, reason = job.engine, skip_reason(job, plan, [])
+    if plan.excess_mib and not reason:
+        reason = f"is {plan.excess_mib} MiB over the limit on {plan.limit}: close enough to try"
+    return Preview(
+        model=job.spec.name,
+        label=label,
+        params=engine.saved_params(plan.params),
+        command=engine.command(plan.params),
+        env=engine.env(plan.params),
+        predicted_vram_mib=plan.predicted_vram_mib,
+        predicted_ram_mib=round(plan.estimate.host),
+        reason=reason,
+    )

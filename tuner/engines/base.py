@@ -32,6 +32,7 @@ from tuner.records import (
 from tuner.regression import Linear
 from tuner.space.knobs import Knobs, KnobTable, Traits
 from tuner.space.search_space import Point, SearchSpace
+from tuner.workloads.agents import SavedPrefixes
 from tuner.workloads.endpoint import Address, Capabilities, Endpoint
 
 HOST = "Host"
@@ -273,7 +274,13 @@ class EngineJob(ABC):
         """Return the server's variables for the params, without the withheld ones."""
 
     @abstractmethod
-    def trial_launch(self, trial: TrialSpec, port: int) -> tuple[list[str], dict[str, str]]:
+    def saved_prefixes(self, params: Params, folder: Path) -> SavedPrefixes | None:
+        """Return the files in which such a server can keep prefixes, or None if it cannot."""
+
+    @abstractmethod
+    def trial_launch(
+        self, trial: TrialSpec, port: int, prefixes: SavedPrefixes | None
+    ) -> tuple[list[str], dict[str, str]]:
         """Return the whole command and environment that start a trial's server on loopback."""
 
     @abstractmethod

@@ -136,7 +136,17 @@ class JobScheduler:
             return
         for position, job in enumerate(jobs):
             share = self._begin(jobs[position:], at_once=1)
-            work(job, LocalExecutor(job, self._runner(job), self.run.folder, share))
+            with self.alone(job, share) as executor:
+                work(job, executor)
+
+    @contextlib.contextmanager
+    def alone(self, job: TuningJob, share: TimeShare | None = None) -> Iterator[Executor]:
+        """Yield an executor that runs a job's trials on this machine, one at a time."""
+        runner = self._runner(job)
+        try:
+            yield LocalExecutor(job, runner, self.run.folder, share or TimeShare())
+        finally:
+            runner.discard_prefixes()
 
     def _side_by_side(self, jobs: Sequence[TuningJob], work: Work, pool: WorkerPool) -> None:
         """Give each job workers of its own, so that it has the fewest to calibrate."""

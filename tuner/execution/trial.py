@@ -1,5 +1,6 @@
 """One attempt at a trial on this machine: start the server, run its task, and stop it."""
 
+import shutil
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ from tuner.records import (
 )
 from tuner.search.executor import Pruner
 from tuner.store.files import log_heading, read_trial_log, trial_log_path
+from tuner.workloads.agents import SavedPrefixes
 from tuner.workloads.endpoint import Address, TrialAborted
 from tuner.workloads.pooling import PoolingWorkload
 from tuner.workloads.requests import Deadlines, Requests
@@ -58,6 +60,20 @@ class TrialRunner:
 
     def run(self, spec: TrialSpec, task: Task, pruner: Pruner | None = None) -> Trial:
         return _Attempt(self, spec, task, pruner).run()
+
+    def saved_prefixes(self, spec: TrialSpec) -> SavedPrefixes | None:
+        """Return where a trial finds and leaves its prefixes. A worker keeps no files."""
+        if spec.worker or not self.engine.spec.cached_tokens:
+            return None
+        self._prefix_folder.mkdir(exist_ok=True)
+        return self.engine.saved_prefixes(spec.params, self._prefix_folder)
+
+    def discard_prefixes(self) -> None:
+        shutil.rmtree(self._prefix_folder, ignore_errors=True)
+
+    @property
+    def _prefix_folder(self) -> Path:
+        return self.logs_folder.absolute() / "prefixes"
 
 
 class PauseWatch:
@@ -118,10 +134,11 @@ class _Attempt:
         self._paused_in_load_s = 0.0
         self._findings = PartialMeasurements()
         self._log_path = trial_log_path(runner.logs_folder, spec.id)
+        self._prefixes = runner.saved_prefixes(spec)
 
     def run(self) -> Trial:
         port = system.free_port()
-        argv, env = self._engine.trial_launch(self._spec, port)
+        argv, env = self._engine.trial_launch(self._spec, port, self._prefixes)
         self._log_path.write_text(f"{log_heading(argv, self._spec.env)}\n", errors="replace")
         with (
             self._log_path.open("ab") as log,
@@ -182,6 +199,8 @@ class _Attempt:
                 default_batch_tokens=engine.traits({}).batch_tokens,
                 on_gpu=bool(self._meters),
                 findings=self._findings,
+                has_prefix=bool(engine.spec.cached_tokens),
+                saved_prefixes=self._prefixes,
             )
             self._task.run(session)
         except TrialAborted as aborted:

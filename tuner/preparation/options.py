@@ -15,6 +15,7 @@ from tuner.preparation.baselines import Baseline, server_for
 from tuner.preparation.request import (
     DEFAULT_CTX,
     Request,
+    WorkloadOptions,
 )
 from tuner.preparation.sizing import JobSizer, for_its_requests
 from tuner.progress import Listener
@@ -140,7 +141,7 @@ def resolve_options(request: Request, baseline: Baseline, listener: Listener) ->
         sizer = JobSizer(
             engine, request.workload, settings, launch.flags, name, model, drafts, ours.pins
         )
-        ctx, ctx_source = contexts.of(name, model, request.workload.ctx)
+        ctx, ctx_source = contexts.of(name, model, request.workload)
         specs += [sizer.rung(each) for each in request.ladder.contexts] or [sizer.job(ctx)]
     dropped = facts.dropped | theirs.dropped | _lost_knobs(engine, values, params)
     if facts.devices and request.hardware.gpus not in ("all", facts.devices):
@@ -240,6 +241,7 @@ def _settings(request: Request, baseline: LaunchFacts, baseline_params: Params) 
     """Return the settings of the run. The baseline supplies what no option has said."""
     workload, goal, search = request.workload, request.goal, request.search
     unknown = baseline.unknown
+    usual_objective = Objective.TURN if workload.cached_tokens else Objective.DECODE
     return RunSettings(
         parallel=workload.parallel or baseline.slots or 1,
         shared_ctx=workload.shared_ctx or (baseline.shared_ctx and workload.parallel is None),
@@ -251,7 +253,7 @@ def _settings(request: Request, baseline: LaunchFacts, baseline_params: Params) 
         vram_limit_mib=request.hardware.vram_limit_mib,
         validate_ctx=search.validate_ctx,
         allow_slow_prefill=goal.allow_slow_prefill,
-        objective=Objective(goal.objective or Objective.DECODE),
+        objective=Objective(goal.objective or usual_objective),
         max_ttft_s=goal.max_ttft_s,
         max_kl=goal.stated_max_kl or DEFAULT_MAX_KL,
         max_kl_stated=goal.stated_max_kl is not None,
@@ -306,10 +308,14 @@ class _Contexts:
     facts: LaunchFacts
     flags: list[str]
 
-    def of(self, name: str, model: Model, stated: int | None) -> tuple[int, str]:
+    def of(self, name: str, model: Model, workload: WorkloadOptions) -> tuple[int, str]:
         """Return a model's context, and a phrase that says where that comes from."""
         trained, identity, facts = model.context_length, self.baseline.identity, self.facts
-        if stated and stated > trained and not self.engine.extends_context(self.flags):
+        if (
+            (stated := workload.ctx)
+            and stated > trained
+            and not self.engine.extends_context(self.flags)
+        ):
             raise BadInput(
                 f"--ctx {stated} is beyond the {trained} tokens that {name} was trained for.",
                 f"Use --ctx {trained} or less.",
@@ -319,7 +325,8 @@ class _Contexts:
         if identity and identity.slot_ctx:
             return identity.slot_ctx, "as the server reports it"
         if not facts.is_whole and facts.total_ctx is None:
-            return min(DEFAULT_CTX, trained), "tune's default"
+            users = (workload.parallel or 1) if workload.shared_ctx else 1
+            return min(max(DEFAULT_CTX, users * workload.least_ctx), trained), "tune's default"
         ctx = self.engine.slot_context(facts, model, self.build, self.variables)
         return ctx, "from its flags" if facts.total_ctx else "as this build would choose"
 

@@ -11,6 +11,7 @@ from tuner.search import DEFAULT_TRIALS
 
 DEFAULT_CTX = 16 * 1024
 DEFAULT_PROMPT_TOKENS = 4096
+DEFAULT_TURN_TOKENS = 512
 DEFAULT_GEN_TOKENS = 128
 
 T = TypeVar("T")
@@ -34,9 +35,16 @@ class WorkloadOptions:
     ctx: int | None = None
     parallel: int | None = None
     shared_ctx: bool = False
+    cached_tokens: int = 0
     prompt_tokens: int | None = None
     gen_tokens: int | None = None
     prompts: Path | None = None
+
+    @property
+    def least_ctx(self) -> int:
+        """The context that one user's cached prefix and turn need, rounded up to a whole k."""
+        turn = (self.prompt_tokens or DEFAULT_TURN_TOKENS) + (self.gen_tokens or DEFAULT_GEN_TOKENS)
+        return ((self.cached_tokens + turn) // 1024 + 1) * 1024 if self.cached_tokens else 0
 
 
 @dataclass(frozen=True)

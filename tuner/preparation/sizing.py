@@ -9,6 +9,7 @@ from tuner.errors import BadInput
 from tuner.preparation.request import (
     DEFAULT_GEN_TOKENS,
     DEFAULT_PROMPT_TOKENS,
+    DEFAULT_TURN_TOKENS,
     Request,
     WorkloadOptions,
 )
@@ -17,6 +18,7 @@ from tuner.space.knobs import Knobs
 from tuner.space.search_space import set_values
 from tuner.units import format_count
 
+_SHORTEST_TURN = 16
 DEFAULT_INPUT_TOKENS = 256
 """The length of a text to embed or rerank: a usual passage of a document."""
 
@@ -56,6 +58,7 @@ def _refuse_generation(request: Request, reason: str) -> None:
         f"--objective {goal.objective}": goal.objective in (Objective.DECODE, Objective.TURN),
         "--max-ttft": goal.max_ttft_s,
         "--gen-tokens": request.workload.gen_tokens,
+        "--cached-tokens": request.workload.cached_tokens,
         "--draft": request.search.drafts,
     }
     if options := [option for option, value in given.items() if value]:
@@ -99,6 +102,10 @@ class JobSizer:
         if not settings.objective.generates:
             return self._pooling_job(ctx)
         gen_tokens = workload.gen_tokens or min(DEFAULT_GEN_TOKENS, ctx // 4)
+        paths = [str(draft.path) for draft in self.drafts]
+        drafts = {"draft_path": paths[-1], "other_draft_paths": paths[:-1]} if paths else {}
+        if workload.cached_tokens:
+            return self._agent_job(ctx, gen_tokens).model_copy(update=drafts)
         together = settings.shared_ctx and settings.objective is Objective.THROUGHPUT
         streams = settings.parallel if together else 1
         default_prompt_tokens = min(DEFAULT_PROMPT_TOKENS, max(1, ctx // streams // 2))
@@ -110,9 +117,33 @@ class JobSizer:
                 f"in a context of {ctx}{shared}.",
                 "Lower --prompt-tokens or --gen-tokens, or raise --ctx.",
             )
-        paths = [str(draft.path) for draft in self.drafts]
-        drafts = {"draft_path": paths[-1], "other_draft_paths": paths[:-1]} if paths else {}
         return self._spec(ctx, prompt_tokens, gen_tokens, **drafts)
+
+    def _agent_job(self, ctx: int, gen_tokens: int) -> JobSpec:
+        """Return a job that times turns on a cached prefix."""
+        cached, settings = self.workload.cached_tokens, self.settings
+        prompt_tokens = self.workload.prompt_tokens or DEFAULT_TURN_TOKENS
+        if settings.objective is Objective.THROUGHPUT:
+            raise BadInput(
+                "--objective throughput times decoding alone, with no turns on a prefix.",
+                "Leave it out: with --cached-tokens, the --parallel users take turns at once.",
+            )
+        if prompt_tokens < _SHORTEST_TURN:
+            raise BadInput(
+                f"--prompt-tokens {prompt_tokens} is too short for a turn.",
+                f"Use {_SHORTEST_TURN} or more with --cached-tokens.",
+            )
+        users = settings.parallel if settings.shared_ctx else 1
+        if (needed := (cached + prompt_tokens + gen_tokens) * users) >= ctx:
+            shared = f" that {users} users share" if users > 1 else ""
+            can_grow = needed < self.model.context_length
+            raise BadInput(
+                f"{cached} cached, {prompt_tokens} prompt and {gen_tokens} generated tokens do not "
+                f"fit in a context of {ctx}{shared}.",
+                "Lower --cached-tokens"
+                + (f", or use --ctx {needed // 1024 + 1}k." if can_grow else "."),
+            )
+        return self._spec(ctx, prompt_tokens, gen_tokens, cached_tokens=cached)
 
     def _pooling_job(self, ctx: int) -> JobSpec:
         """Return a job that embeds or reranks. Its `prompt_tokens` are those of one input."""

@@ -27,6 +27,7 @@ from tuner.records.results import (
     RetuneVerdict,
     Rung,
     Spread,
+    TurnTimes,
     Verdict,
     Warnings,
 )

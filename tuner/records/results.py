@@ -1,6 +1,10 @@
 """The results of each command: FINAL, a dry run, a ladder, a benchmark, a retune and a deploy."""
 
+import math
+from collections.abc import Sequence
 from enum import StrEnum
+from statistics import median
+from typing import Self
 
 from tuner.records.base import FORMAT_VERSION, Objective, Params, Record, Serves
 from tuner.records.trials import Status
@@ -14,6 +18,35 @@ class Verdict(StrEnum):
     BASELINE_FAILED = "baseline_failed"
     PLACED = "placed"
     """A ladder's rung that was not tuned, or an exported trial: it was compared with nothing."""
+
+
+class TurnTimes(Record):
+    """The median and the 95th percentile of some requests' times, by the wall clock."""
+
+    count: int
+    ttft_median_s: float
+    ttft_p95_s: float
+    turn_median_s: float
+    turn_p95_s: float
+
+    @classmethod
+    def of(cls, times_s: Sequence[tuple[float, float]]) -> Self | None:
+        """Summarise each request's time to its first token and to its last."""
+        if not times_s:
+            return None
+        (ttft, ttft_p95), (turn, turn_p95) = map(_median_and_p95, zip(*times_s, strict=True))
+        return cls(
+            count=len(times_s),
+            ttft_median_s=ttft,
+            ttft_p95_s=ttft_p95,
+            turn_median_s=turn,
+            turn_p95_s=turn_p95,
+        )
+
+
+def _median_and_p95(values: Sequence[float]) -> tuple[float, float]:
+    """The percentile is by nearest rank, so of fewer than 20 values it is the largest."""
+    return round(median(values), 4), round(sorted(values)[math.ceil(0.95 * len(values)) - 1], 4)
 
 
 class Result(Record):
@@ -38,6 +71,7 @@ class Result(Record):
     status: Status
     trials: list[int]
     workers: list[str] = []
+    warm_turns: TurnTimes | None = None
 
     def score(self, objective: Objective) -> float:
         """Return the speed by the objective, as `Trial.score` does."""
@@ -167,6 +201,7 @@ class Rung(Record):
     warm_tps: float | None = None
     warm_followups: int = 0
     cache_reused: bool | None = None
+    warm_turns: TurnTimes | None = None
     params: Params = {}
     trial: int | None = None
     worker: str | None = None
@@ -208,6 +243,9 @@ class BenchRow(Record):
     ttft_s: Spread | None
     buffered: int = 0
     """How many answers began with many tokens at once, as they do behind a proxy that buffers."""
+    prefix_tokens: int = 0
+    """The length of the prefix that the server was to hold already."""
+    warm_turns: TurnTimes | None = None
 
 
 class BenchFailure(Record):

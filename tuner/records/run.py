@@ -121,6 +121,13 @@ class JobSpec(Record):
     """The knobs of the job's search space that the user did not write."""
     longest_input: int | None = None
     """For embedding or reranking, the tokens in the longest input that the baseline takes."""
+    cached_tokens: int = 0
+    """The length of a prefix that the server already holds when the prompt comes."""
+
+    @property
+    def depth(self) -> int:
+        """The tokens in the context when a timed answer begins."""
+        return self.cached_tokens + self.prompt_tokens
 
     @property
     def model_name(self) -> str:

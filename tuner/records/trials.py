@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from enum import StrEnum
+from statistics import fmean
 from typing import Literal
 
 from pydantic import Field
@@ -54,6 +55,7 @@ class Stage(StrEnum):
 
     LOAD = "load"
     WARM_UP = "warm-up"
+    PREFIX = "prefix fill"
     PREFILL = "prefill"
     DECODE = "decode"
     EMBEDDING = "embedding"
@@ -96,6 +98,8 @@ class Sample(Record):
     drafted: int = 0
     accepted: int = 0
     looped: bool = False
+    cached_tokens: int | None = None
+    """For a warm turn, what the server took from its cache. Both timers are then the clock's."""
 
     @property
     def decode_tps(self) -> float:
@@ -330,8 +334,22 @@ class Trial(_Usage, Measurements, _Attempts, _Outcome, TrialSpec):
 
     @property
     def prefill_tps(self) -> float:
-        """The first sample's prefill speed. Later samples reuse its prompt from the cache."""
-        return self.samples[0].prefill_tps if self.generated else self.decode_tps
+        if not self.generated:
+            return self.decode_tps
+        return 1 / fmean(1 / sample.prefill_tps for sample in self._prefills)
+
+    @property
+    def ttft_s(self) -> float:
+        return fmean(sample.ttft_s for sample in self._prefills)
+
+    @property
+    def warm_turns(self) -> list[Sample]:
+        return [sample for sample in self.samples if sample.cached_tokens is not None]
+
+    @property
+    def _prefills(self) -> list[Sample]:
+        """The samples that read a new prompt. Any others reuse the first one's."""
+        return self.warm_turns or self.samples[:1]
 
     @property
     def generated(self) -> bool:
@@ -342,7 +360,9 @@ class Trial(_Usage, Measurements, _Attempts, _Outcome, TrialSpec):
     def turn_s(self) -> float:
         """The time to read the prompt and generate the answer."""
         first = self.samples[0]
-        return first.prompt_ms / 1000 + (first.generated_tokens - 1) / self.decode_tps
+        return (
+            first.prompt_tokens / self.prefill_tps + (first.generated_tokens - 1) / self.decode_tps
+        )
 
     @property
     def lacked_memory(self) -> bool:

@@ -15,7 +15,7 @@ from tuner.store.files import trial_log_path
 
 _SMALLEST_CTX = 512
 _REMEDIES = {
-    Status.UNSUPPORTED: "Remove the setting that it names, or use another build of llama.cpp.",
+    Status.UNSUPPORTED: "Remove the setting behind that, or use another build of llama.cpp.",
     Status.CRASHED: "Check the model and the flags after -- by running the log's first line.",
     Status.TIMEOUT: "Check the GPU driver and the disk, or try another build of llama.cpp.",
     Status.BAD_OUTPUT: "Check the model file and the flags after --, or try another build. "

@@ -1,11 +1,12 @@
 """The tables and notes that present a benchmark."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from tuner.records import Bench, BenchRow, Spread
-from tuner.report.phrases import wrap
-from tuner.report.tables import figures_text
-from tuner.units import plural
+from tuner.report.phrases import turn_times, wrap
+from tuner.report.tables import figures_text, flattened
+from tuner.units import format_count, plural
 
 _SIZES = ("in", "out", "streams")
 _SPEEDS = ("prefill", "decode", "peak")
@@ -15,9 +16,22 @@ _NOTABLE_CACHED_SHARE = 0.2
 _SHORTEST_DECODE_S = 0.1
 
 
-def name_of(prompt_tokens: int, gen_tokens: int, parallel: int) -> str:
-    """Return the name of the benchmark test with these sizes."""
-    return f"{prompt_tokens} in, {gen_tokens} out, {plural(parallel, 'stream')}"
+class BenchTest(NamedTuple):
+    """The sizes of one test."""
+
+    prompt_tokens: int
+    gen_tokens: int
+    parallel: int
+    prefix_tokens: int
+
+
+def name_of(test: BenchTest | BenchRow) -> str:
+    return f"{_input(test)} in, {test.gen_tokens} out, {plural(test.parallel, 'stream')}"
+
+
+def _input(test: BenchTest | BenchRow) -> str:
+    prefix = f"{format_count(test.prefix_tokens)}+" if test.prefix_tokens else ""
+    return f"{prefix}{test.prompt_tokens}"
 
 
 def progress_line(row: BenchRow) -> str:
@@ -29,7 +43,7 @@ def cells(row: BenchRow) -> dict[str, str]:
     speeds = [_spread(row.prefill_tps, 0), _spread(row.decode_tps), _spread(row.peak_tps)]
     totals = [_spread(row.prefill_total_tps, 0), _spread(row.decode_total_tps)]
     times = [_spread(each, scale=1000) for each in (row.ttfr_s, row.est_prompt_s, row.ttft_s)]
-    sizes = map(str, (row.prompt_tokens, row.gen_tokens, row.parallel))
+    sizes = map(str, (_input(row), row.gen_tokens, row.parallel))
     return dict(
         zip((*_SIZES, *_SPEEDS, *_TOTALS, *_TIMES), (*sizes, *speeds, *totals, *times), strict=True)
     )
@@ -42,7 +56,7 @@ def flat_row(row: BenchRow) -> dict[str, object]:
         flat[name] = value.mean if isinstance(value, Spread) else value
         if name.endswith(("_tps", "_s")):
             flat[f"{name}_sd"] = value.deviation if value else None
-    return flat
+    return flattened(flat | row.model_dump(include={"warm_turns"}))
 
 
 def bench_title(bench: Bench) -> str:
@@ -54,15 +68,23 @@ def bench_notes(bench: Bench) -> list[str]:
     """Return a note on each thing that could make a test's figures misleading."""
     notes = []
     for row in bench.rows:
-        test = name_of(row.prompt_tokens, row.gen_tokens, row.parallel)
+        test = name_of(row)
         if row.early_stops:
             stops = f"{plural(row.early_stops, 'answer')} stopped early"
             notes.append(f"{test}: {stops}; the mean is {row.output_tokens:g} tokens.")
-        if row.cached_tokens > _NOTABLE_CACHED_SHARE * row.input_tokens:
+        if row.warm_turns:
+            notes.append(f"{test}: {turn_times(row.warm_turns)}.")
+        if row.cached_tokens < row.prefix_tokens / 2:
+            notes.append(
+                f"{test}: the prefix was NOT seen to be cached, as the server counts only "
+                f"{row.cached_tokens:g} cached tokens. Check its prompt cache, and that it reports "
+                "them."
+            )
+        if not row.prefix_tokens and row.cached_tokens > _NOTABLE_CACHED_SHARE * row.input_tokens:
             notes.append(
                 f"{test}: {row.cached_tokens:g} tokens came from a cache, and are not counted."
             )
-        if abs(row.input_tokens / row.prompt_tokens - 1) > 0.1:
+        if abs(row.input_tokens / (row.prefix_tokens + row.prompt_tokens) - 1) > 0.1:
             notes.append(
                 f"{test}: with its chat template, the prompt was {row.input_tokens:g} tokens."
             )

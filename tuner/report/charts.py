@@ -246,11 +246,13 @@ def bench_charts(bench: Bench) -> list[Chart]:
         grouped: dict[str, list[Mark]] = {}
         for row in bench.rows:
             if spread := figure(row):
-                test = name_of(row.prompt_tokens, row.gen_tokens, row.parallel)
-                tip = f"{test}: {spread.mean:,.1f}"
+                tip = f"{name_of(row)}: {spread.mean:,.1f}"
                 point = Mark(getattr(row, size), spread.mean, tip, spread.deviation or 0)
-                grouped.setdefault(name(row), []).append(point)
+                grouped.setdefault(name(row) + after_prefix(row), []).append(point)
         return _curves(grouped)
+
+    def after_prefix(row: BenchRow) -> str:
+        return f", {format_count(row.prefix_tokens)} cached" if row.prefix_tokens else ""
 
     def by_streams(row: BenchRow) -> str:
         return f"{row.gen_tokens} out, {plural(row.parallel, 'stream')}"

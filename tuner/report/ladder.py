@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from tuner.records import Ladder, Rung, Status
-from tuner.report.phrases import figure, in_flags, wrap
+from tuner.report.phrases import figure, in_flags, turn_times, wrap
 from tuner.report.tables import figures_text
 from tuner.units import format_count
-from tuner.workloads.workload import FOLLOW_UPS
+from tuner.workloads.conversations import FOLLOW_UPS
 
 _BEYOND = "* is beyond the context that the model was trained for."
 _SPEEDS = ("ctx", "in", "out", "TTFT s", "total s", "prefill", "decode", "warm TTFT", "warm decode")
@@ -52,8 +52,13 @@ def largest_contexts(rows: list[Rung], min_tps: float | None) -> dict[str, int |
 
 
 def ladder_notes(ladder: Ladder) -> list[str]:
-    """Return the footnote for a starred context, and the cause of each rung that failed."""
+    """Return the footnote for a starred context, several users' turns, and each failure."""
     notes = [_BEYOND] if any(row.beyond_training for row in ladder.rows) else []
+    notes += [
+        f"{row.model} at {format_count(row.ctx)}: {turn_times(row.warm_turns)}."
+        for row in ladder.rows
+        if row.warm_turns and row.warm_turns.count > FOLLOW_UPS
+    ]
     failed = (row for row in ladder.rows if row.status is not Status.OK)
     return notes + [f"{r.model} at {format_count(r.ctx)}: {r.status}, {r.cause}" for r in failed]
 

@@ -16,6 +16,7 @@ from tuner.records import (
     Result,
     RetuneResult,
     RetuneVerdict,
+    TurnTimes,
 )
 from tuner.units import plural
 
@@ -85,10 +86,21 @@ def job_line(manifest: Manifest, job: JobSpec) -> str:
     sharing = "shared by" if manifest.request.shared_ctx else "x"
     objective = manifest.request.objective
     timed = f"{job.prompt_tokens} prompt + {job.gen_tokens} generated"
+    if job.cached_tokens:
+        timed = f"{job.cached_tokens} cached + {timed}"
     if not objective.generates:
         timed = f"inputs of up to {job.prompt_tokens}"
     return (
         f"{job.name}: context {job.ctx} {sharing} {slots}, timing {timed} tokens, for {objective}"
+    )
+
+
+def turn_times(turns: TurnTimes) -> str:
+    """Return a clause that gives the median and the 95th percentile of some warm turns."""
+    return (
+        f"over {plural(turns.count, 'warm turn')}, the first token took "
+        f"{turns.ttft_median_s:.2f} s in the median and {turns.ttft_p95_s:.2f} s at the 95th "
+        f"percentile, and the whole turn {turns.turn_median_s:.2f} s and {turns.turn_p95_s:.2f} s"
     )
 
 

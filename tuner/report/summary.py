@@ -6,7 +6,7 @@ from tuner.engines import engine_of
 from tuner.engines.base import Engine
 from tuner.records import Final, JobSpec, Manifest, Phase, Preview, Serves, Trial
 from tuner.report.conclusion import Conclusion, searched_trials
-from tuner.report.phrases import change_lines, in_flags, job_line, wrap
+from tuner.report.phrases import change_lines, in_flags, job_line, turn_times, wrap
 from tuner.report.tables import predictions, ranking_table, side_by_side
 from tuner.space.knobs import KvCache
 from tuner.workloads.quality import is_poor
@@ -49,6 +49,7 @@ def final_notes(manifest: Manifest, trials: Sequence[Trial], final: Final) -> li
     workers = f"The fresh trials ran on {' '.join(sorted(final.workers))}."
     return [
         *([workers] if final.workers else []),
+        *_turn_notes(manifest, trials, final),
         *_output_notes(manifest, trials, final),
         *dict.fromkeys(trial.remedy for trial in trials if trial.remedy),
         *_drafting_notes(engine_of(manifest), trials, final),
@@ -71,6 +72,24 @@ def _failure_line(trial: Trial) -> str:
     phase = "" if trial.phase in (Phase.BASELINE, Phase.SEARCH) else f", {trial.phase}"
     line = f"{trial.status} ({in_flags(trial.label)}{phase}): {trial.cause}"
     return wrap(line, f"{trial.id:3} ", "    ")
+
+
+def _turn_notes(manifest: Manifest, trials: Sequence[Trial], final: Final) -> list[str]:
+    """Return notes on the times of warm turns, and on how much of them the cache served."""
+    if not final.warm_turns:
+        return []
+    baseline = final.baseline if final.confirmed_gain else None
+    sides = (("The baseline", baseline and baseline.warm_turns), ("FINAL", final.warm_turns))
+    turns = (turn for trial in trials if trial.id in final.trials for turn in trial.warm_turns)
+    least, users = (
+        min((turn.cached_tokens or 0 for turn in turns), default=0),
+        manifest.request.parallel,
+    )
+    together = f" {users} users took turns at once." if users > 1 else ""
+    return [
+        *(f"{name}: {turn_times(times)}." for name, times in sides if times),
+        f"Every turn took at least {least} tokens from the prompt cache.{together}",
+    ]
 
 
 def _output_notes(manifest: Manifest, trials: Sequence[Trial], final: Final) -> list[str]:

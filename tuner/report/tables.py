@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -112,6 +113,12 @@ def _frame_text(frame: pd.DataFrame) -> str:
             na_rep=_UNKNOWN,
         )
     return "\n".join(line.rstrip() for line in text.splitlines())
+
+
+def flattened(row: Mapping[str, Any]) -> dict[str, object]:
+    """Return a row with each figure of its `warm_turns` as a column, after the others."""
+    turns = {f"warm_{name}": value for name, value in (row["warm_turns"] or {}).items()}
+    return {name: value for name, value in row.items() if name != "warm_turns"} | turns
 
 
 def csv_text(rows: Sequence[Mapping[str, object]]) -> str:

@@ -56,7 +56,7 @@ def wants_fill(job: TuningJob) -> bool:
 def fill_s(job: TuningJob, like: Trial) -> float:
     """Return how long filling the context should take, at the speed of `like`."""
     ctx, total = job.spec.ctx, job.settings.total_ctx(job.spec.ctx)
-    slowdown: float = (ctx / job.spec.prompt_tokens) ** DEPTH_EXPONENT
+    slowdown: float = (ctx / job.spec.depth) ** DEPTH_EXPONENT
     decoded = checked_tokens(ctx) * total / ctx
     return (total / like.prefill_tps + decoded / like.decode_tps) * slowdown
 

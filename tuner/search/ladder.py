@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from tuner.engines.base import Plan
-from tuner.records import Final, JobSpec, Label, Phase, Rung, Status, Trial, Verdict
+from tuner.records import Final, JobSpec, Label, Phase, Rung, Status, Trial, TurnTimes, Verdict
 from tuner.search.candidates import placements, skip_reason
 from tuner.search.confirm import Outcome, choose_final, final_record
 from tuner.search.executor import Executor, TrialRequest
@@ -54,8 +54,9 @@ def rung_row(job: TuningJob, trial: Trial) -> Rung:
             "offload": " ".join(f"{name}={value}" for name, value in offload.items()) or None,
             "warm_ttft_s": round(fmean(turn.ttft_s for turn in warm), 4) if warm else None,
             "warm_tps": round(fmean(turn.decode_tps for turn in warm), 2) if warm else None,
-            "warm_followups": len(warm),
+            "warm_followups": len(warm) // job.settings.parallel,
             "cache_reused": all(turn.reused_cache for turn in warm) if warm else None,
+            "warm_turns": TurnTimes.of([(turn.ttft_s, turn.wall_s) for turn in warm]),
             "params": trial.params,
             "trial": trial.id,
             "worker": trial.worker,
@@ -76,14 +77,23 @@ def _fill_context_once(executor: Executor, final: Trial) -> Trial:
     return done[-1] if done else executor.run(request)
 
 
+def first_plan(job: TuningJob) -> Plan:
+    """Return the placement that a rung would try first, or if none is worth a trial, the last."""
+    plans = list(_plans(job, []))
+    return next((plan for plan in plans if plan.worth_a_trial), plans[-1])
+
+
+def rung_label(job: TuningJob, plan: Plan) -> str:
+    return Label.DEFAULTS if _is_defaults(job, plan) else job.engine.label(plan)
+
+
 def _place(job: TuningJob, executor: Executor) -> Trial | None:
     """Try ever smaller placements until one fits. Return the last trial."""
     while len(trials := executor.trials) < _MOST_PLACEMENTS:
         plans = (plan for plan in _plans(job, trials) if not skip_reason(job, plan, trials))
         if not all(t.lacked_memory or t.refused for t in trials) or not (plan := next(plans, None)):
             break
-        label = Label.DEFAULTS if _is_defaults(job, plan) else job.engine.label(plan)
-        executor.run(TrialRequest(plan, Phase.RUNG, label, LongConversation()))
+        executor.run(TrialRequest(plan, Phase.RUNG, rung_label(job, plan), LongConversation()))
     return trials[-1] if trials else None
 
 

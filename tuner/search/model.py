@@ -146,7 +146,7 @@ class SpeedModel:
     def _doubt(self, trial: Trial, speed: int) -> float:
         """Return the deviation of a reading that is partial, unsteady or from an earlier round."""
         variance = 0 if trial.samples else _PRUNED_SD[speed] ** 2
-        if speed == DECODE and not any(sample.kind for sample in trial.samples):
+        if speed == DECODE and not (trial.warm_turns or any(s.kind for s in trial.samples)):
             variance += scatter(trial.decode_speeds) ** 2 / max(1, len(trial.decode_speeds))
         if (age := self._round - trial.round) and (start := self._job.warm_start):
             expect = self._job.engine.priors.expect

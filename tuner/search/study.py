@@ -168,7 +168,7 @@ def _relative_speed(progress: Progress, leader: Trial, settings: RunSettings) ->
     objective = settings.objective
     if progress.stage.times_reading:
         if objective.times_prefill:
-            allowed_s = leader.turn_s if objective is Objective.TURN else leader.samples[0].ttft_s
+            allowed_s = leader.turn_s if objective is Objective.TURN else leader.ttft_s
             return allowed_s / progress.elapsed_s
         share = progress.tokens / progress.elapsed_s / leader.prefill_tps
         return None if settings.allow_slow_prefill else _ALLOWANCE * share

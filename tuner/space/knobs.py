@@ -58,6 +58,11 @@ class SpaceContext:
     """The longest input to embed or rerank, if an input must fit in one batch."""
     block_draft_tokens: int | None = None
     """The longest draft of a draft file that drafts a whole block at once."""
+    has_prefix: bool = False
+    """Whether the timed requests are turns on a cached prefix."""
+    has_window: bool = False
+    needs_checkpoints: bool = False
+    """Whether the model has a window or a recurrent state, and so cannot simply go back."""
 
     @property
     def gpus(self) -> list[Gpu]:
@@ -136,8 +141,8 @@ class KnobSpec:
 
     @property
     def yields_name(self) -> bool:
-        """Whether a user's own knob may have this name: a variable, or a flag outside the plan."""
-        return bool(self.variable or (self.offered and not self.affects))
+        """Whether a user's own knob may have this name: saved spaces predate these knobs."""
+        return bool(self.variable or self.offered)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
-from tuner.records import Final, JobSpec, Phase, Result, Status, Trial
+from tuner.records import Final, JobSpec, Phase, Result, Status, Trial, TurnTimes
 
 
 def summarise(trials: Sequence[Trial], label: str) -> Result:
@@ -29,7 +29,7 @@ def summarise(trials: Sequence[Trial], label: str) -> Result:
         params=first.params,
         gpu_only=first.gpu_only,
         prefill_tps=_mean(trial.prefill_tps for trial in timed),
-        ttft_s=_mean((trial.samples[0].ttft_s for trial in answered), digits=3),
+        ttft_s=_mean((trial.ttft_s for trial in answered), digits=3),
         turn_s=_mean((trial.turn_s for trial in answered), digits=4),
         throughput_tps=_mean(trial.throughput_tps for trial in timed),
         tps_by_kind={
@@ -41,6 +41,7 @@ def summarise(trials: Sequence[Trial], label: str) -> Result:
         status=first.status,
         trials=[trial.id for trial in trials],
         workers=list(dict.fromkeys(trial.worker for trial in trials if trial.worker)),
+        warm_turns=TurnTimes.of([(s.ttft_s, s.wall_s) for t in trials for s in t.warm_turns]),
     )
 
 

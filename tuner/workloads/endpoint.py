@@ -14,6 +14,7 @@ from tuner.units import MIB
 
 ProgressCallback = Callable[[Progress], None]
 """A callback that gets the progress several times a second. It can raise TrialAborted."""
+ANY_SLOT = -1
 _LONGEST_LINE_BYTES = 16 * MIB
 
 
@@ -33,6 +34,7 @@ class CompletionRequest:
     tokens: int
     reuse_cache: bool = False
     slot: int = 0
+    """The slot to use, or ANY_SLOT."""
     seed: int = 1
     top_tokens: int = 0
     """How many of the first position's likeliest tokens to report."""
@@ -73,6 +75,8 @@ class Generation:
     top_logprobs: Distribution = field(default_factory=dict)
     timings: Timings | None = None
     error: str | None = None
+    begun: Event = field(default_factory=Event)
+    """Set at the first token, or at the end if none comes."""
     done: Event = field(default_factory=Event)
 
 
@@ -143,6 +147,12 @@ class Endpoint(Protocol):
 
     def generate(self, ask: CompletionRequest) -> Generation:
         """Start a completion, and return it at once, before any token has arrived."""
+
+    def save_slot(self, slot: int, name: str) -> Event:
+        """Start to write a slot's cache to a file. The event is set when that ends or fails."""
+
+    def restore_slot(self, slot: int, name: str) -> Event:
+        """Start to read such a file back. Only a request can show whether that worked."""
 
     def pool(self, ask: PoolingRequest) -> PoolingReply:
         """Start to embed or rerank, and return the reply at once, before it is filled in."""

@@ -107,10 +107,19 @@ class OpenAIClient:
                 f"{self.url}/models is not a list of models.", "Check --url."
             ) from error
 
-    def chat(self, model: str, texts: Sequence[str], tokens: int, *, insist: bool) -> list[Reply]:
-        """Send the texts at once, and return their replies.
+    def chat(
+        self,
+        model: str,
+        texts: Sequence[str],
+        tokens: int,
+        *,
+        insist: bool,
+        prefixes: Sequence[str] = (),
+    ) -> list[Reply]:
+        """Send the texts at once, each after its prefix if there are any, and return the replies.
 
-        `insist` asks for every token and no prompt cache, with fields that some servers refuse.
+        `insist` asks for every token, and for the prompt cache only if there are prefixes, with
+        fields that some servers refuse.
         """
         body: dict[str, object] = {
             "model": model,
@@ -119,10 +128,12 @@ class OpenAIClient:
             "stream_options": {"include_usage": True},
         }
         if insist:
-            body |= {"ignore_eos": True, "cache_prompt": False}
+            body |= {"ignore_eos": True, "cache_prompt": bool(prefixes)}
         replies = [Reply(CompletionRequest((), tokens)) for _ in texts]
-        for text, reply in zip(texts, replies, strict=True):
-            request = body | {"messages": [{"role": "user", "content": text}]}
+        for text, prefix, reply in zip(texts, prefixes or [""] * len(texts), replies, strict=True):
+            turns = [("user", prefix), ("assistant", "Go on.")] if prefix else []
+            messages = [{"role": role, "content": said} for role, said in (*turns, ("user", text))]
+            request = body | {"messages": messages}
             Thread(target=self._receive, args=(request, reply), daemon=True).start()
         for reply in replies:
             self._await(reply, replies)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from statistics import fmean, stdev
 
-from tuner.records import BenchRow, Spread
+from tuner.records import BenchRow, Spread, TurnTimes
 from tuner.workloads.openai import Reply
 from tuner.workloads.requests import joint_decode_tps
 
@@ -22,12 +22,15 @@ _BUFFERED_TOKENS = 8
 """A first burst of more tokens than this was buffered, and is not just an accepted draft."""
 
 
-def bench_row(prompt_tokens: int, runs: Sequence[Sequence[Reply]], latency_s: float) -> BenchRow:
+def bench_row(
+    prompt_tokens: int, runs: Sequence[Sequence[Reply]], latency_s: float, prefix_tokens: int = 0
+) -> BenchRow:
     """Return the figures of one bench test. Each run holds replies that were requested at once."""
     replies = [reply for run in runs for reply in run]
     decoded = [decoding for run in runs if (decoding := list(filter(_was_streamed, run)))]
     prefilled = [run for run in runs if not any(map(_came_at_once, run))]
     singles = [[reply] for reply in replies if not _came_at_once(reply)]
+    times_s = [(_prompt_s([r], 0), (r.last_token_at or 0) - r.sent_at) for r in replies]
     return BenchRow(
         prompt_tokens=prompt_tokens,
         gen_tokens=replies[0].ask.tokens,
@@ -46,6 +49,8 @@ def bench_row(prompt_tokens: int, runs: Sequence[Sequence[Reply]], latency_s: fl
         est_prompt_s=_spread(_prompt_s(one, latency_s) for one in singles),
         ttft_s=_spread(_prompt_s([reply], 0) for reply in replies),
         buffered=sum(_came_at_once(reply) or _began_late(reply) for reply in replies),
+        prefix_tokens=prefix_tokens,
+        warm_turns=TurnTimes.of(times_s) if prefix_tokens else None,
     )
 
 

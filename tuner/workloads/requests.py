@@ -3,7 +3,8 @@
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from threading import Event
 
 from tuner.records import Progress, Sample, Stage, Status
 from tuner.units import GIB
@@ -74,14 +75,33 @@ class Requests:
     def generate(self, ask: CompletionRequest, stage: Stage) -> Generation:
         return self.together([ask], stage)[0]
 
-    def together(self, asks: Sequence[CompletionRequest], stage: Stage) -> list[Generation]:
-        """Send the requests at once, and return when all have finished."""
+    def together(
+        self, asks: Sequence[CompletionRequest], stage: Stage, *, staggered: bool = False
+    ) -> list[Generation]:
+        """Send the requests at once, and return when all have finished.
+
+        If they are `staggered`, each is sent when the one before it has its first token.
+        """
         if self._stage_progress.stage is not stage:
             self._stage_progress = Progress(stage=stage)
-        generations = [self.endpoint.generate(ask) for ask in asks]
+        generations, queued_tokens = [], sum(len(ask.prompt) for ask in asks)
+        for ask in asks:
+            generations.append(generation := self.endpoint.generate(ask))
+            if staggered:
+                self._await(generation, generation.begun, queued_tokens)
         for generation in generations:
-            self._await(generation, queued_tokens=sum(len(ask.prompt) for ask in asks))
+            self._await(generation, generation.done, queued_tokens)
+            if generation.error or not generation.timings:
+                raise TrialAborted(Status.CRASHED, generation.error or "the answer had no timings")
         return generations
+
+    def wait_for_disk(self, done: Event, size_bytes: int) -> None:
+        """Wait while the server reads or writes a file of about this size."""
+        allowed_s, began = replace(self._deadlines, model_bytes=size_bytes).load_s, time.monotonic()
+        while not done.wait(_POLL_S):
+            self._on_progress(Progress(stage=Stage.PREFIX))
+            if time.monotonic() - began > allowed_s:
+                raise TrialAborted(Status.TIMEOUT, f"a prefix's file took over {allowed_s:.0f} s")
 
     def pool(self, ask: PoolingRequest, tokens: int, stage: Stage) -> PoolingReply:
         """Send about `tokens` tokens to embed or rerank. End the trial if the server stalls."""
@@ -98,12 +118,12 @@ class Requests:
             self._last_sample = pooling_sample(tokens, [reply.wall_s])
         return reply
 
-    def _await(self, generation: Generation, queued_tokens: int) -> None:
-        """Wait for a generation and report its progress. End the trial if it stalls or fails."""
+    def _await(self, generation: Generation, event: Event, queued_tokens: int) -> None:
+        """Wait for one of a generation's events, and report progress. End the trial on a stall."""
         ask, stage = generation.ask, self._stage_progress.stage
         timed_prefill = stage is Stage.DECODE and not ask.reuse_cache
         self._on_progress(Progress(stage=Stage.PREFILL if timed_prefill else stage))
-        while not generation.done.wait(_POLL_S):
+        while not event.wait(_POLL_S):
             now = time.monotonic()
             silent_s = now - (generation.last_token_at or generation.sent_at)
             allowed_s = self._deadlines.first_token_s(queued_tokens, self._last_sample)
@@ -123,8 +143,6 @@ class Requests:
                     Status.TIMEOUT,
                     f"silent for {silent_s:.0f} s after {generation.tokens} of {ask.tokens} tokens",
                 )
-        if generation.error or not generation.timings:
-            raise TrialAborted(Status.CRASHED, generation.error or "the answer had no timings")
 
     def _progress_plus(self, tokens: int, elapsed_s: float) -> Progress:
         """Return the stage's progress plus one request, which alone may be too short to judge."""

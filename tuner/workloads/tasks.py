@@ -1,6 +1,7 @@
 """What a trial does with its server once the server is ready: one class for each kind of task."""
 
 from dataclasses import dataclass
+from statistics import median
 
 from pydantic import ConfigDict
 
@@ -17,6 +18,7 @@ from tuner.records import (
     Status,
 )
 from tuner.space.knobs import Traits
+from tuner.workloads.agents import SavedPrefixes
 from tuner.workloads.endpoint import TrialAborted
 from tuner.workloads.workload import Workload
 
@@ -38,6 +40,9 @@ class TaskContext:
     default_batch_tokens: int
     on_gpu: bool
     findings: PartialMeasurements
+    has_prefix: bool = False
+    """Whether the timed requests are turns on a cached prefix."""
+    saved_prefixes: SavedPrefixes | None = None
 
     def warm_up(self) -> None:
         if self.on_gpu:
@@ -68,7 +73,10 @@ class Timing:
     def run(self, session: TaskContext) -> None:
         settings, traits, findings = session.settings, session.traits, session.findings
         session.warm_up()
-        self._take_samples(session)
+        if session.has_prefix:
+            self._take_turns(session)
+        else:
+            self._take_samples(session)
         if not self.best_drafts and all(sample.looped for sample in findings.samples):
             findings.samples.clear()
             cause = "every answer loops, which would flatter drafting"
@@ -84,14 +92,26 @@ class Timing:
 
     def _take_samples(self, session: TaskContext) -> None:
         workload, taken = session.workload, session.findings.samples
-        varied, limit_s = session.traits.speed_depends_on_text, session.settings.max_ttft_s
+        varied = session.traits.speed_depends_on_text
         for sample in (
             workload.varied_samples() if varied else workload.samples(self.best_tps_so_far)
         ):
             taken.append(sample)
-            if limit_s and (ttft_s := taken[0].ttft_s) > limit_s:
-                cause = f"first token after {ttft_s:.2f} s, over --max-ttft {limit_s:g}"
-                raise TrialAborted(Status.OVER_LIMIT, cause)
+            _enforce_ttft(taken[0].ttft_s, session.settings)
+
+    def _take_turns(self, session: TaskContext) -> None:
+        agents = session.workload.agents(session.settings.parallel, session.saved_prefixes)
+        longest_waits_s = []
+        for turns in agents.turns(by_kind=session.traits.speed_depends_on_text):
+            session.findings.samples += turns
+            longest_waits_s.append(max(turn.ttft_s for turn in turns))
+        _enforce_ttft(median(longest_waits_s), session.settings)
+
+
+def _enforce_ttft(ttft_s: float, settings: RunSettings) -> None:
+    if (limit_s := settings.max_ttft_s) and ttft_s > limit_s:
+        cause = f"first token after {ttft_s:.2f} s, over --max-ttft {limit_s:g}"
+        raise TrialAborted(Status.OVER_LIMIT, cause)
 
 
 @dataclass(frozen=True)
@@ -186,10 +206,12 @@ class LongConversation:
     """Time a prompt that nearly fills the context, and the turns after it: a ladder's rung."""
 
     def run(self, session: TaskContext) -> None:
-        findings = session.findings
+        findings, settings = session.findings, session.settings
         session.warm_up()
         session.check_image(None)
-        conversation = session.workload.conversation()
+        conversation = session.workload.conversations(
+            1 if settings.shared_ctx else settings.parallel
+        )
         findings.samples.append(conversation.begin())
         for turn in conversation.follow_up():
             findings.follow_ups.append(turn)

@@ -33,6 +33,14 @@ class PromptMaker:
         opening, _, rest = self._endpoint.apply_template(_with_mark(prompt)).rpartition(_MARK)
         return self._fit_to_length(opening, rest, length)
 
+    def numbered(self, prompt: Prompt, length: int, number: int, *, opens: bool) -> list[int]:
+        """Return the prompt after a number, so that no cache serves it from another number's.
+
+        Only a prompt that `opens` a context has the token that must come first.
+        """
+        lead = [*(self._start if opens else []), *self._tokens(f"{number}\n")]
+        return lead + self.make(prompt, length - len(lead) + len(self._start))[len(self._start) :]
+
     def raw(self, text: str, length: int) -> list[int]:
         """Return the text as a prompt of that length, with no template."""
         return self._fit_to_length("", text, length)

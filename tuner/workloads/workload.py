@@ -14,10 +14,11 @@ from tuner.records import (
     Stage,
     Status,
     Texts,
-    Turn,
 )
 from tuner.workloads import quality
-from tuner.workloads.endpoint import Capabilities, CompletionRequest, Generation, TrialAborted
+from tuner.workloads.agents import Agents, SavedPrefixes
+from tuner.workloads.conversations import Conversations
+from tuner.workloads.endpoint import Capabilities, CompletionRequest, TrialAborted
 from tuner.workloads.requests import Requests, clock_agrees, joint_decode_tps, sample_of
 from tuner.workloads.tokens import PromptMaker
 
@@ -31,13 +32,6 @@ CLEAR_GAP = 0.15
 _STEADY_SPREAD = 0.02
 _MAX_SEEDS = 3
 _IMAGE_ANSWER_TOKENS = 32
-_QUESTIONS = (
-    "What happened after that? Go on from where you stopped.",
-    "Now tell it as one of the others would have seen it.",
-    "Last of all, sum the whole of it up in a few sentences.",
-)
-FOLLOW_UPS = len(_QUESTIONS)
-_MAX_ANSWER_TOKENS = 64
 
 
 class Workload:
@@ -147,8 +141,11 @@ class Workload:
             self._requests.together([ask.again() for ask in asks], Stage.FILL)
         return sample_of(filled[-1])
 
-    def conversation(self) -> "Conversation":
-        return Conversation(self._requests, self._maker, self._job, self._check_text)
+    def agents(self, users: int, saved: SavedPrefixes | None) -> Agents:
+        return Agents(self._requests, self._maker, self._job, self._prompts, users, saved)
+
+    def conversations(self, users: int) -> Conversations:
+        return Conversations(self._requests, self._maker, self._job, self._check_text, users)
 
     def _ask(self, prompt: Prompt, slot: int = 0) -> CompletionRequest:
         tokens = self._maker.make(prompt, self._job.prompt_tokens)
@@ -199,44 +196,3 @@ def _has_enough_samples(taken: Sequence[Sample], best_tps_so_far: float | None) 
     steady = len(speeds) > 1 and max(speeds) / min(speeds) < 1 + _STEADY_SPREAD
     spent = len(taken) >= MAX_SAMPLES or decoded_ms + taken[-1].generated_ms > _MAX_DECODE_MS
     return spent or (decoded_ms >= _MIN_DECODE_MS and (far_from_rival or steady))
-
-
-class Conversation:
-    """A prompt that nearly fills the context, and follow-up turns that reuse its cache."""
-
-    def __init__(self, requests: Requests, maker: PromptMaker, job: JobSpec, opening: str) -> None:
-        self._requests = requests
-        self._job = job
-        share = job.ctx // 32
-        self._answer_tokens = max(2, min(_MAX_ANSWER_TOKENS, share))
-        self._questions = [maker.follow_up(text)[-share:] for text in _QUESTIONS]
-        later = sum(len(question) + self._answer_tokens for question in self._questions)
-        self._opening = maker.continuing(opening, max(1, job.ctx - job.gen_tokens - later - 1))
-        self._text = self._opening
-        self._answers: list[int] = []
-
-    def begin(self) -> Sample:
-        """Send the long opening prompt, and return its sample."""
-        return self._add(
-            self._requests.time(CompletionRequest(self._text, self._job.gen_tokens), Stage.FILL)
-        )
-
-    def follow_up(self) -> Iterator[Turn]:
-        """Ask each follow-up question, and yield the figures of its turn."""
-        for question in self._questions:
-            ask = CompletionRequest(self._text + question, self._answer_tokens, reuse_cache=True)
-            sample = self._add(self._requests.generate(ask, Stage.FILL))
-            yield Turn(**dict(sample), context_tokens=len(ask.prompt))
-
-    def check_answers(self) -> int:
-        """Look for garbage in all the answers together, and return how many tokens they had."""
-        if quality.garbage(self._opening, self._answers):
-            ask = CompletionRequest(self._opening, len(self._answers), reuse_cache=True)
-            quality.check_generation(self._requests, ask, Stage.FILL, None)
-        return len(self._answers)
-
-    def _add(self, generation: Generation) -> Sample:
-        """Add an answer to the conversation, and return its sample."""
-        self._text = [*generation.ask.prompt, *generation.token_ids]
-        self._answers += generation.token_ids
-        return sample_of(generation)

@@ -138,10 +138,10 @@ def test_knobs_among_the_fixed_flags_become_intent(notices, words, pins):
 def test_other_fixed_flags_are_kept_apart_by_purpose(notices, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "eyes.gguf").touch()
-    words = ["--mmproj", "eyes.gguf", "--api-key", "k3y", "--host", "::", "--swa-full", "-lv", "1"]
+    words = ["--mmproj", "eyes.gguf", "--api-key", "k3y", "--host", "::", "--jinja", "-lv", "1"]
     fixed = sort_fixed_flags(words, BUILD.options, notices)
 
-    assert fixed.flags == ["--mmproj", str(tmp_path / "eyes.gguf"), "--swa-full"]
+    assert fixed.flags == ["--mmproj", str(tmp_path / "eyes.gguf"), "--jinja"]
     assert fixed.serving_flags == ["--host", "::", "-lv", "1"]
     assert "k3y" not in repr((fixed, notices.lines))
 

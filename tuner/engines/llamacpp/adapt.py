@@ -22,6 +22,12 @@ from tuner.records.secrets import SECRET_NAME
 from tuner.space.knobs import AUTO, Knob, Knobs, SpaceContext, parse_switch
 
 _DEVICE_MASK = re.compile(r"\w+_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|ONEAPI_DEVICE_SELECTOR")
+_CACHE_KNOBS: dict[str, tuple[Value, ...]] = {
+    "cacheRam": (AUTO,),
+    "ctxCheckpoints": (AUTO,),
+    "swaFull": (False, True),
+}
+"""What an agent's workload adds to a preset."""
 _RESERVED = {*SERVING.secrets, *SERVING.not_measured, *OWNED}
 
 
@@ -85,13 +91,18 @@ def complete_knobs(knobs: Knobs, baseline: Knobs, spec: JobSpec) -> Knobs:
     complete = {name: knob for name, knob in baseline.items() if name not in placing} | knobs
     if spec.draft_path and "specType" not in knobs:
         complete["specType"] = Knob("specType", (AUTO,), "--draft")
+    if spec.cached_tokens and all(knob.from_preset for knob in knobs.values()):
+        complete |= {
+            name: Knob(name, values, "--cached-tokens", from_preset=True)
+            for name, values in _CACHE_KNOBS.items()
+        }
     return complete
 
 
 def build_defaults(options: Options, threads: int) -> Params:
     """Return what the build does with each knob that is not stated."""
     defaults = DEFAULTS | {"t": threads}
-    for name in ("t", "b", "ub", "draftMax"):
+    for name in ("t", "b", "ub", "draftMax", "cacheRam", "ctxCheckpoints"):
         if (option := option_for(name, options)) and (option.default or "").isdigit():
             defaults[name] = int(option.default or "")
     if (option := option_for("draftPMin", options)) and option.default:

@@ -73,6 +73,31 @@ def cache_mib(model: GgufModel, layer: int, context: Context) -> float:
     return (state_bytes + cell_bytes * _cells(model, layer, context) * context.streams) / MIB
 
 
+def has_window(model: GgufModel) -> bool:
+    return any(_is_windowed(model, layer) for layer in range(model.layers))
+
+
+def needs_checkpoints(model: GgufModel) -> bool:
+    """Return True if the model forgets as it reads, and so goes back only to a checkpoint."""
+    return has_window(model) or any(_state_floats(model, each) for each in range(model.layers))
+
+
+def checkpoint_mib(model: GgufModel, context: Context) -> float:
+    """Return the size of one slot's recurrent states and windows, which a checkpoint copies."""
+    window = min(context.cells, model.number("attention.sliding_window"))
+    total_bytes = 0.0
+    for layer in range(model.layers - model.mtp_layers):
+        total_bytes += _state_floats(model, layer) * _F32
+        if (
+            has_kv_cache(model, layer)
+            and _is_windowed(model, layer)
+            and not context.full_size_window
+        ):
+            keys, values = _cell_widths(model, layer)
+            total_bytes += window * (keys * context.key_bits + values * context.value_bits) / 8
+    return total_bytes / MIB
+
+
 def has_kv_cache(model: GgufModel, layer: int) -> bool:
     """Return True if a layer has a KV cache of its own. Most layers of a hybrid model do not."""
     shares_cache = layer >= model.layers - model.number("attention.shared_kv_layers")

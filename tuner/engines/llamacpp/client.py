@@ -1,9 +1,10 @@
 """llama-server's HTTP API."""
 
+import contextlib
 import re
 import time
 import zlib
-from threading import Thread
+from threading import Event, Thread
 from typing import Any
 
 import httpx
@@ -149,6 +150,24 @@ class Client:
         Thread(target=self._stream, args=(path, body, generation), daemon=True).start()
         return generation
 
+    def save_slot(self, slot: int, name: str) -> Event:
+        return self._slot_action("save", slot, name)
+
+    def restore_slot(self, slot: int, name: str) -> Event:
+        return self._slot_action("restore", slot, name)
+
+    def _slot_action(self, action: str, slot: int, name: str) -> Event:
+        done = Event()
+
+        def send() -> None:
+            with contextlib.suppress(httpx.HTTPError, RuntimeError):
+                path = f"/slots/{slot}?action={action}"
+                self._http.post(path, json={"filename": name}, timeout=None)
+            done.set()
+
+        Thread(target=send, daemon=True).start()
+        return done
+
     def pool(self, ask: PoolingRequest) -> PoolingReply:
         reply = PoolingReply()
         Thread(target=self._pool, args=(ask, reply), daemon=True).start()
@@ -192,6 +211,7 @@ class Client:
         except _MALFORMED as error:
             generation.error = f"the answer was malformed: {error!r}"
         finally:
+            generation.begun.set()
             generation.done.set()
 
     def _json(self, method: str, path: str, body: object = None) -> dict[str, Any]:
@@ -254,6 +274,7 @@ def _apply_event(event: dict[str, Any], generation: Generation) -> None:
     generation.tokens = int(event.get("tokens_predicted", generation.tokens + 1))
     generation.first_token_at = generation.first_token_at or now
     generation.last_token_at = now
+    generation.begun.set()
     if (positions := event.get("completion_probabilities")) and not generation.top_logprobs:
         # JSON has no NaN, so a broken model's figures arrive as null.
         generation.top_logprobs = {

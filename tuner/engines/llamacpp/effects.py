@@ -70,6 +70,13 @@ def cache_type(_context: SpaceContext, _value: Value) -> Prior:
     )
 
 
+def prompt_cache(context: SpaceContext, value: Value) -> Prior:
+    """Expect copying idle slots to RAM to delay a turn, where there are several slots."""
+    if not (context.has_prefix and context.settings.parallel > 1):
+        return Prior(prefill=(0, 0.01))
+    return Prior(decode=(0, 0.03), prefill=(0.1 if value == 0 else 0, 0.3))
+
+
 def split_mode(_context: SpaceContext, value: Value) -> Prior:
     """Expect rows to lose, and tensors to depend on the link between the GPUs."""
     mean = {"row": -0.45, "tensor": -0.05}.get(str(value), 0)

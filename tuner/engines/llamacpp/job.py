@@ -13,6 +13,7 @@ from tuner.engines.llamacpp.adapt import (
     offered_drafters,
     offered_knobs,
 )
+from tuner.engines.llamacpp.buffers import has_window, needs_checkpoints
 from tuner.engines.llamacpp.build import default_threads, log_flags, unread_variables
 from tuner.engines.llamacpp.client import Client
 from tuner.engines.llamacpp.command import Renderer
@@ -38,10 +39,16 @@ from tuner.engines.llamacpp.priors import LlamaPriors
 from tuner.engines.llamacpp.rules import LlamaSpace
 from tuner.engines.llamacpp.speed import Speed
 from tuner.engines.llamacpp.wording import LlamaWording
-from tuner.launcher import cpus_under
+from tuner.launcher import cpus_under, short_hash
 from tuner.records import Candidate, Failure, Label, Params, Trial, TrialSpec
 from tuner.space.knobs import Knobs, SpaceContext, Traits
+from tuner.units import MIB
+from tuner.workloads.agents import SavedPrefixes
 from tuner.workloads.endpoint import Capabilities, Endpoint, TrialAborted
+
+_SAVE_PATH = "--slot-save-path"
+_CACHE_LAYOUT = ("ctk", "ctv", "flashAttn", "swaFull")
+"""The knobs in which two servers must agree to read each other's saved caches."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,8 +127,20 @@ class LlamaJob(EngineJob):
     def env(self, params: Params) -> dict[str, str]:
         return self.renderer.env(params)
 
-    def trial_launch(self, trial: TrialSpec, port: int) -> tuple[list[str], dict[str, str]]:
+    def saved_prefixes(self, params: Params, folder: Path) -> SavedPrefixes | None:
+        # Older builds do not save a draft's cache, and it would then draft from nothing.
+        if _SAVE_PATH not in self.build.options or self.traits(params).must_draft:
+            return None
+        effect = self.space.effect(params)
+        layout = [self.build.server.fingerprint, self.spec.fingerprint]
+        layout += [str(effect.get(name)) for name in _CACHE_LAYOUT]
+        return SavedPrefixes(folder, short_hash(layout), round(self.memory.state_mib(params) * MIB))
+
+    def trial_launch(
+        self, trial: TrialSpec, port: int, prefixes: SavedPrefixes | None
+    ) -> tuple[list[str], dict[str, str]]:
         argv = [*trial.command, *SERVING.address(port), *log_flags(self.build)]
+        argv += [_SAVE_PATH, str(prefixes.folder)] if prefixes else []
         return argv, trial_environment(self.manifest.launch, trial.env)
 
     def check_load(self, trial: TrialSpec, endpoint: Endpoint, log: str) -> Capabilities:
@@ -175,6 +194,9 @@ class LlamaJob(EngineJob):
             if splits_inputs(self.manifest.launch.flags, self.model)
             else self.spec.longest_input,
             block_draft_tokens=self.draft.block_tokens,
+            has_prefix=bool(self.spec.cached_tokens),
+            has_window=has_window(self.model),
+            needs_checkpoints=needs_checkpoints(self.model),
         )
 
     def _unusable_variables(self) -> set[str]:

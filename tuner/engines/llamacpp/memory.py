@@ -106,8 +106,30 @@ class Memory:
         """Return a quick estimate, from the headers alone."""
         key = tuple(params.get(name) for name in _SIZING_KNOBS)
         if key not in self._footprints:
-            self._footprints[key] = self._server_footprint(params, self._context(params))
+            footprint = self._server_footprint(params, self._context(params))
+            host_mib = footprint.host_mib + self._copies_mib(params)
+            self._footprints[key] = replace(footprint, host_mib=host_mib)
         return self._footprints[key]
+
+    def state_mib(self, params: Params) -> float:
+        """Return the size of one conversation's cache, at the depth that is timed."""
+        context = replace(self._context(params), tokens=self._renderer.spec.depth, slots=1)
+        layers = range(self._model.layers - self._model.mtp_layers)
+        return sum(buffers.cache_mib(self._model, layer, context) for layer in layers)
+
+    def _copies_mib(self, params: Params) -> float:
+        """Return the RAM that checkpoints and the prompt cache grow to under an agent's workload.
+
+        Turns add checkpoints up to the limit, and the cache takes a copy of each idle slot.
+        """
+        if not self._renderer.spec.cached_tokens:
+            return 0
+        stated, context = self._renderer.space.stated(params), self._context(params)
+        each_mib = buffers.checkpoint_mib(self._model, context)
+        checkpoints_mib = context.slots * int(stated.get("ctxCheckpoints", 0)) * each_mib
+        copies_mib = context.slots * self.state_mib(params) + checkpoints_mib
+        limit_mib = int(stated.get("cacheRam", 0))
+        return checkpoints_mib + (copies_mib if limit_mib < 0 else min(copies_mib, limit_mib))
 
     def refine(self, params: Params, rough: Estimate) -> Estimate | None:
         """Return `rough` as corrected by llama-fit-params, or None without it. This is slow."""
@@ -368,7 +390,7 @@ class Memory:
             key_bits=kv_bits(stated["ctk"]),
             value_bits=kv_bits(stated["ctv"]),
             flash_attention=stated.get("flashAttn", "off") != "off",
-            full_size_window=self._has_flag("--swa-full"),
+            full_size_window=bool(stated["swaFull"]) or self._has_flag("--swa-full"),
             outputs=min(ubatch, slots * (1 + drafted)) if samples_only else ubatch,
             limits_outputs=self._limits_outputs,
             rollback=drafted if drafts.rolls_back(params) else 0,

@@ -71,7 +71,7 @@ class Speed:
         self._space = space
         self._memory = memory
         self._model = model
-        self._depth = spec.prompt_tokens
+        self._depth, self._prompt_tokens = spec.depth, spec.prompt_tokens
         self._usual = space.effect({})
         gpus = space.context.gpus
         self._mib_per_ms = {gpu.device.description: _mib_per_ms(gpu) for gpu in gpus}
@@ -209,7 +209,8 @@ class Speed:
 
     def _prompt_token_ms(self, effect: Mapping[str, object], read: Shares, held: Shares) -> Shares:
         """Return what a prompt token costs. For each batch, a GPU copies what the CPU holds."""
-        cores, batch = self._space.context.hardware.cores, min(int(str(effect["ub"])), self._depth)
+        cores = self._space.context.hardware.cores
+        batch = min(int(str(effect["ub"])), self._prompt_tokens)
         gpus, speed = [device for device in read if device != _CPU], self._mib_per_ms
         times = {gpu: read[gpu] / speed[gpu] / _GPU_TOKENS_A_READ for gpu in gpus}
         times["batches"] = _READS_A_BATCH * sum(held[d] / speed[d] for d in gpus or held) / batch

@@ -23,6 +23,8 @@ _CAUSES = {
     "draftMax": "Drafts of this length waste less, between rejected tokens and extra passes.",
     "draftPMin": "Drafts now stop nearer to where their tokens begin to be rejected.",
     "moeCacheMib": "The experts that are used most are now read from a cache on the GPU.",
+    "cacheRam": "A turn no longer waits as long for idle slots to be copied to RAM.",
+    "swaFull": "A turn goes back to its prefix more cheaply, between checkpoints and a full cache.",
     "loadMode": "The way that the weights are held in RAM makes them quicker to read or to copy.",
     **dict.fromkeys(("devices", "splitMode", "tensorSplit"), _SPREAD),
 }
@@ -94,7 +96,7 @@ class LlamaWording:
             )
         if costs.cache_share >= 2 * _NOTABLE:
             return (
-                f"The limit now is attention over {spec.prompt_tokens} tokens, "
+                f"The limit now is attention over {spec.depth} tokens, "
                 "whose cache is more to read than the weights."
             )
         return (
@@ -163,7 +165,7 @@ class LlamaWording:
     def _cause(self, name: str, before: Trial, after: Trial) -> str:
         """Return why a change of one knob tends to pay, with this run's figures where they tell."""
         old, new = (self.renderer.space.effect(trial.params).get(name) for trial in (before, after))
-        depth = f"at a depth of {self.renderer.spec.prompt_tokens} tokens"
+        depth = f"at a depth of {self.renderer.spec.depth} tokens"
         if name == "flashAttn":
             faster, slower = ("Plain", "flash") if new == "off" else ("Flash", "plain")
             return f"{faster} attention is faster than {slower} attention here, {depth}."
