@@ -192,7 +192,8 @@ class Server:
             prompt_s, self.has_compiled = prompt_s + 0.2, True
         token_s = 1 / self.machine.decode_tps(self.params, depth) / self.rig["speed_up"]
         token_s /= 1.1 if self.rig.get("boosted", "nothing") in " ".join(sys.argv) else 1
-        token_s = token_s if depth <= 512 else min(token_s, 0.001)  # Only the timed depth matters.
+        if depth > 512 and not self.rig.get("times_every_depth"):
+            token_s = min(token_s, 0.001)
         tokens -= is_timed and self.has("stops_early")
         time.sleep(prompt_s)
         started = time.monotonic()

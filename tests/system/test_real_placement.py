@@ -1,16 +1,20 @@
 """The memory plan against a real llama.cpp with two software GPUs."""
 
+import json
+
 import pytest
 
 from simulation import shapes
 from support.accuracy import (
     FULL_SIZE,
     limits_that_overflow,
+    load_log,
     plans_with_header_estimates,
     real_job,
 )
 from support.command import answer_of, final_in, printed_command, run_tune, trials_in
 from support.models import write_tiny_model
+from tuner.engines.llamacpp.logs import read_buffers
 
 pytestmark = pytest.mark.usefixtures("on_software_gpus")
 
@@ -54,3 +58,25 @@ def test_a_whole_tune_ends_inside_unequal_limits(server, tmp_path, experts):
     proof = next(trial for trial in trials_in(run) if trial["phase"] == "validate")
     assert proof["full_context"]["prompt_tokens"] + proof["full_context"]["generated_tokens"] == 127
     assert answer_of(printed_command(done.stdout))["tokens_predicted"] == 8
+
+
+def test_the_largest_context_validates_and_a_tenth_more_does_not_fit(server, tmp_path):
+    model = write_tiny_model(tmp_path / "model.gguf", context=16 * 1024)
+    limits = [9, 7]
+    done = run_tune(
+        *("--model", model, "--server", server, "--out", tmp_path / "run", "--ctx", "max"),
+        *("--gpus", "Vulkan0,Vulkan1", "--vram-limit", "9,7", "--gen-tokens", 8, "--json"),
+        *("--allow-busy", "--", "-t", 1),
+        timeout_s=900,
+    )
+
+    (answer,) = json.loads(done.stdout)["answers"]
+    ctx, command = answer["largest_ctx"], answer["command"]
+    final = json.loads(run_tune("export", tmp_path / "run", "--format", "json").stdout)
+    assert (final["validated_ctx"], final["gpu_only"]) == (ctx, True)
+    assert all(peak["used"] <= most for peak, most in zip(final["vram"], limits, strict=True))
+    command[command.index("-c") + 1] = str(round(1.1 * ctx))
+    for first in range(8):  # Every way to share its seven layers.
+        command[command.index("-ts") + 1] = f"{first},{7 - first}"
+        buffers = read_buffers(load_log(command, tmp_path)).mib
+        assert any(buffers.get(f"Vulkan{n}", 0) > most for n, most in enumerate(limits))

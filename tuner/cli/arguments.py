@@ -12,6 +12,7 @@ from tuner.units import grouped_number, parse_count, parse_duration_s, parse_mib
 
 T = TypeVar("T")
 Add = Callable[..., object]
+_MAX = "max"
 
 
 class Parser(argparse.ArgumentParser):
@@ -42,6 +43,20 @@ class LastOnly(argparse.Action):
         if getattr(namespace, self.dest) not in (None, values):
             note(f"{name} is given twice. A run has one, so only {values} is used.")
         setattr(namespace, self.dest, values)
+
+
+class Context(argparse.Action):
+    """--ctx, whose value `max` sets an option of its own."""
+
+    def __call__(
+        self, parser: object, namespace: argparse.Namespace, values: object, name: str | None = None
+    ) -> None:
+        namespace.seeks_largest_ctx = values == _MAX
+        setattr(namespace, self.dest, None if values == _MAX else values)
+
+
+def or_max(parse_text: Callable[[str], T]) -> Callable[[str], T | str]:
+    return lambda text: _MAX if text.strip().lower() == _MAX else parse_text(text)
 
 
 def run_parser(

@@ -5,6 +5,7 @@ from pathlib import Path
 from tuner import __version__
 from tuner.cli.arguments import (
     Add,
+    Context,
     LastOnly,
     Parser,
     add_format_option,
@@ -15,6 +16,7 @@ from tuner.cli.arguments import (
     count,
     counts,
     limits,
+    or_max,
     path,
     positive,
     run_parser,
@@ -115,8 +117,11 @@ def add_tuning_options(parser: Parser) -> None:
     add_hardware_options(parser.add_argument_group("hardware").add_argument)
 
     add = parser.add_argument_group("workload").add_argument
-    add("--ctx", "-c", metavar="N", type=count(64),
-        help="context per request; k is 1024 (default: the baseline's, or up to 16k)")
+    add("--ctx", "-c", metavar="N", type=or_max(count(64)), action=Context,
+        help="context per request; k is 1024 (default: the baseline's, or up to 16k); "
+             "max finds the largest that stays on the GPUs")
+    add("--min-tps", metavar="X", type=checked(positive),
+        help="with --ctx max, find the largest that decodes this fast when full")
     add("--parallel", metavar="N", type=count(1, 256), help="slots to serve (default: 1)")
     add("--shared-ctx", action="store_true", help="let the slots share one pool of --ctx")
     add("--cached-tokens", metavar="N", type=count(128),
@@ -183,8 +188,8 @@ def ladder_parser() -> Parser:
     add = parser.add_argument
     add(*_MODEL, dest="models", metavar="MODEL", action="append", required=True,
         help="a GGUF file or a model's name; repeat it to compare models")
-    add("--ctx", "-c", dest="contexts", metavar="LIST", type=counts(64), required=True,
-        help="the contexts; k is 1024")
+    add("--ctx", "-c", dest="contexts", metavar="LIST", type=or_max(counts(64)), action=Context,
+        required=True, help="the contexts (k is 1024), or max to find the largest")
     add("--min-tps", metavar="X", type=checked(positive),
         help="also find the largest context that decodes this fast")
     add("--parallel", metavar="N", type=count(1, 256),

@@ -2,40 +2,43 @@
 
 from argparse import Namespace
 from collections.abc import Mapping
-from pathlib import Path
 
 from tuner.cli.display import progress_display
-from tuner.cli.output import DONE, FAILED, print_data, print_error, print_json, print_paragraphs
+from tuner.cli.ladders import print_ladder
+from tuner.cli.output import DONE, FAILED, print_error, print_json, print_paragraphs
 from tuner.commands.demo import demo_request
-from tuner.commands.ladder import LadderResult, ladder
+from tuner.commands.ladder import LadderResult
 from tuner.commands.resume import resume
 from tuner.commands.show import show
 from tuner.commands.tune import DryRun, TuneResult, dry_run, tune
 from tuner.engines import served
+from tuner.errors import BadInput
 from tuner.preparation.baselines import no_model_error
 from tuner.preparation.request import Request, RunningOptions, from_options
-from tuner.records import Ladder, Status
 from tuner.report.baseline import reading_fields, reading_text
 from tuner.report.conclusion import Conclusion, conclude
-from tuner.report.ladder import (
-    by_model,
-    cells,
-    ladder_answers,
-    ladder_notes,
-    ladder_text,
-    largest_contexts,
-)
 from tuner.report.phrases import hardware_lines, server_line
 from tuner.report.summary import comparison, conclusion_text, job_plan, job_summary
-from tuner.report.tables import csv_text, flattened, markdown_table, markdown_text
 from tuner.store.config_run import ConfigRun
 from tuner.store.results import results_of
 from tuner.store.stored import StoredRun, read_warnings
+
+_FOR_TUNING = {
+    "trials": "--trials",
+    "time_s": "--time",
+    "ray": "--ray",
+    "objective": "--objective",
+    "cached_tokens": "--cached-tokens",
+    "prompt_tokens": "--prompt-tokens",
+    "max_ttft_s": "--max-ttft",
+    "drafts": "--draft",
+}
 
 
 def run_tune(arguments: Namespace, *, is_demo: bool = False) -> int:
     with progress_display() as display:
         request = from_options(Request, vars(arguments))
+        _check_ladder_options(request, arguments)
         if not (is_demo or request.models or request.goal.baseline):
             raise no_model_error()
         if is_demo:
@@ -49,10 +52,19 @@ def run_demo(arguments: Namespace) -> int:
 
 
 def run_ladder(arguments: Namespace) -> int:
-    with progress_display() as display:
-        request = from_options(Request, vars(arguments))
-        result = dry_run(request, display) if arguments.dry_run else ladder(request, display)
-    return _print(result, arguments)
+    return run_tune(arguments)
+
+
+def _check_ladder_options(request: Request, arguments: Namespace) -> None:
+    """Raise BadInput for an option that would be ignored, with --ctx max or without it."""
+    if request.ladder.min_tps and not request.ladder.is_asked_for:
+        raise BadInput("--min-tps is a goal for the context's size.", "Add --ctx max.")
+    given = [flag for name, flag in _FOR_TUNING.items() if getattr(arguments, name, None)]
+    if request.ladder.seeks_largest_ctx and given:
+        raise BadInput(
+            f"{given[0]} does not apply to --ctx max, which fills one context after another.",
+            f"Leave out {' and '.join(given)}, then tune at the context that it finds.",
+        )
 
 
 def run_resume(arguments: Namespace) -> int:
@@ -69,7 +81,7 @@ def run_show(arguments: Namespace) -> int:
 def _print(result: TuneResult | DryRun | LadderResult, arguments: Namespace) -> int:
     """Print a result, and return the exit status that it calls for."""
     if isinstance(result, LadderResult):
-        return _print_ladder(result.path, result.ladder, arguments)
+        return print_ladder(result.run, arguments)
     if arguments.json:
         print_json(_plan_fields(result) if isinstance(result, DryRun) else _run_fields(result))
     else:
@@ -164,29 +176,3 @@ def _plan_text(plan: DryRun) -> list[str]:
         reading = [reading_text(job.reading, job.manifest, job.spec)] if job.reading else []
         paragraphs += [about, *reading, *candidates]
     return paragraphs + _skipped_text(plan.skipped)
-
-
-def _print_ladder(path: Path, result: Ladder, arguments: Namespace) -> int:
-    """Print a ladder, and return the exit status: a failure only if every rung failed."""
-    if arguments.json:
-        answers = [
-            {"model": model, **largest_contexts(rows, result.min_tps)}
-            for model, rows in by_model(result).items()
-        ]
-        fields = result.model_dump(mode="json")
-        print_json({"run": str(path.absolute()), **fields, "answers": answers})
-    elif arguments.format == "csv":
-        left_out = {"params"} if any(row.worker for row in result.rows) else {"params", "worker"}
-        rows = (flattened(row.model_dump(exclude=left_out)) for row in result.rows)
-        print_data(csv_text(list(rows)).encode())
-    elif arguments.format == "markdown":
-        table = markdown_table([{"model": row.model, **cells(row)} for row in result.rows])
-        remarks = [
-            "Speeds in tok/s, memory in MiB.",
-            *ladder_notes(result),
-            *ladder_answers(result),
-        ]
-        print_paragraphs([table, *map(markdown_text, remarks)])
-    else:
-        print_paragraphs(ladder_text(result))
-    return DONE if any(row.status is Status.OK for row in result.rows) else FAILED

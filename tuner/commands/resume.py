@@ -77,7 +77,7 @@ def _carry_on(
     else:
         folder.write_results()
     write_report(folder.path, listener)
-    return LadderResult(folder.path, folder.rungs()) if is_ladder else TuneResult(folder, failures)
+    return LadderResult(folder) if is_ladder else TuneResult(folder, failures)
 
 
 def _retune(request: RetuneRequest, listener: Listener) -> TuneResult:

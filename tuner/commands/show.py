@@ -12,7 +12,7 @@ from tuner.store.folder import command_line_for
 def show(path: Path) -> TuneResult | LadderResult:
     whole = read_any_run(path)
     if (first := whole.runs[0]).manifest.is_ladder:
-        return LadderResult(path, first.rungs())
+        return LadderResult(first)
     remedy = f"Unless it is still being tuned, carry on with {command_line_for('resume', path)}"
     unfinished = (job.name for run in whole.runs for job in run.unfinished_jobs())
     return TuneResult(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from tuner.commands.ladder import LadderResult, ladder
 from tuner.engines.base import Plan
 from tuner.errors import TuneError
 from tuner.execution.configs import inspect_config, tune_config
@@ -14,13 +15,14 @@ from tuner.preparation.environment import Inspection, inspect_request
 from tuner.preparation.options import BaselineReading
 from tuner.preparation.request import Request, RunningOptions
 from tuner.progress import Listener
-from tuner.records import JobSpec, Label, Manifest, Preview
+from tuner.records import JobSpec, Label, Ladder, Manifest, Preview
 from tuner.report.advice import memory_advice
 from tuner.report.page import write_report
 from tuner.search import DEFAULT_TRIALS
 from tuner.search.candidates import Candidates, baseline_plan, skip_reason
 from tuner.search.job import TuningJob
 from tuner.search.ladder import first_plan, rung_label
+from tuner.search.largest import at_context, next_context
 from tuner.search.ranking import Ranking
 from tuner.search.sampler import Chooser
 from tuner.store.config_run import ConfigRun, read_any_run
@@ -70,10 +72,12 @@ class DryRun:
         }
 
 
-def tune(request: Request, listener: Listener) -> TuneResult:
+def tune(request: Request, listener: Listener) -> TuneResult | LadderResult:
     if isinstance(baseline := read_baseline(request, listener), ConfigBaseline):
         path, failures = tune_config(request, baseline, listener)
         return TuneResult(read_any_run(path), failures)
+    if request.ladder.is_asked_for:
+        return ladder(request, baseline, listener)
     with new_run(request, baseline, listener) as (run, jobs, deadline):
         failures = tune_models(run, jobs, deadline)
         write_report(run.folder.path, listener)
@@ -106,11 +110,16 @@ def _plans(inspection: Inspection, running: RunningOptions, listener: Listener) 
     if fault := manifest.request.baseline_fault:
         listener.warn(f"The baseline of {manifest.jobs[0].name} cannot start: it {fault}.")
     plans = []
-    for job in jobs:
+    for job in map(_first_rung, jobs) if manifest.request.seeks_largest_ctx else jobs:
         previews, model = _previews(job), job.engine.model.description
         advice = memory_advice(job, []) if all(preview.reason for preview in previews) else None
         plans.append(JobPlan(manifest, job.spec, model, options.reading, previews, advice))
     return plans
+
+
+def _first_rung(job: TuningJob) -> TuningJob:
+    ctx = next_context(job, Ladder(min_tps=job.settings.min_tps), [])
+    return at_context(job, ctx or job.spec.ctx, [])
 
 
 def _previews(job: TuningJob) -> list[Preview]:

@@ -90,6 +90,11 @@ class _Entries:
                 f"{source.config.path} names its own models, so --model and --draft do not apply.",
                 "Leave them out. --only NAME picks some of its models.",
             )
+        if request.ladder.seeks_largest_ctx:
+            raise BadInput(
+                f"--ctx max is for one launch, and {source.config.path} has many.",
+                "Give --baseline one entry's command, or --model its file.",
+            )
         self.source = source
         self.chosen = source.chosen(request.goal.only)
         time_s = request.search.time_s and request.search.time_s / len(self.chosen)

@@ -81,11 +81,17 @@ def inspect_request(request: Request, baseline: Baseline, listener: Listener) ->
 
 
 def inspection_of(options: ResolvedOptions, environment: Environment) -> Inspection:
+    settings = options.settings
+    if settings.seeks_largest_ctx and not (environment.hardware.gpus or settings.min_tps):
+        raise BadInput(
+            "--ctx max finds the largest context that stays on the GPUs, and this run has none.",
+            "Add --min-tps X, for the largest that keeps that speed.",
+        )
     masked_out = [name for name in options.variables if name not in environment.variables]
     launch = {"env": environment.variables, "unset_env": options.launch.unset_env + masked_out}
     manifest = Manifest(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
-        request=_with_limit_for_each(options.settings, environment.hardware.gpus),
+        request=_with_limit_for_each(settings, environment.hardware.gpus),
         jobs=options.specs,
         launch=Launch.model_validate(dict(options.launch) | launch),
         server=options.build.server,

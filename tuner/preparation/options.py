@@ -142,7 +142,10 @@ def resolve_options(request: Request, baseline: Baseline, listener: Listener) ->
             engine, request.workload, settings, launch.flags, name, model, drafts, ours.pins
         )
         ctx, ctx_source = contexts.of(name, model, request.workload)
-        specs += [sizer.rung(each) for each in request.ladder.contexts] or [sizer.job(ctx)]
+        rungs = [model.context_length] if settings.seeks_largest_ctx else request.ladder.contexts
+        specs += [sizer.rung(each) for each in rungs] or [sizer.job(ctx)]
+    # The largest context is that of the user's own settings, which are only placed anew.
+    kept = engine.complete_knobs({}, theirs.pins, specs[0]) if settings.seeks_largest_ctx else {}
     dropped = facts.dropped | theirs.dropped | _lost_knobs(engine, values, params)
     if facts.devices and request.hardware.gpus not in ("all", facts.devices):
         dropped[engine.SERVING.devices] = "--gpus takes its place"
@@ -156,7 +159,7 @@ def resolve_options(request: Request, baseline: Baseline, listener: Listener) ->
         specs=specs,
         texts=Texts(prompts=prompts, check=check_text()),
         space=space,
-        pins=forced.pins | ours.pins,
+        pins=kept | forced.pins | ours.pins,
         baseline_knobs=theirs.pins,
         facts=facts,
         reading=BaselineReading(baseline.origin, ctx_source, dropped, facts.unknown)
@@ -245,7 +248,7 @@ def _settings(request: Request, baseline: LaunchFacts, baseline_params: Params) 
     return RunSettings(
         parallel=workload.parallel or baseline.slots or 1,
         shared_ctx=workload.shared_ctx or (baseline.shared_ctx and workload.parallel is None),
-        trials=search.trials,
+        trials=0 if request.ladder.seeks_largest_ctx else search.trials,
         sampler=Sampler(search.sampler),
         time_s=search.time_s,
         seed=random.randrange(2**31) if search.seed is None else search.seed,
@@ -258,6 +261,7 @@ def _settings(request: Request, baseline: LaunchFacts, baseline_params: Params) 
         max_kl=goal.stated_max_kl or DEFAULT_MAX_KL,
         max_kl_stated=goal.stated_max_kl is not None,
         min_tps=request.ladder.min_tps,
+        seeks_largest_ctx=request.ladder.seeks_largest_ctx,
         baseline=baseline_params or None,
         baseline_margins_mib=baseline.fit_margins_mib,
         baseline_fault=f"has {', '.join(unknown)}, which this build lacks" if unknown else None,

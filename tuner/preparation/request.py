@@ -74,10 +74,15 @@ class SearchOptions:
 
 @dataclass(frozen=True)
 class LadderOptions:
-    """The options that only tune ladder has."""
+    """The options of tune ladder and of --ctx max."""
 
     contexts: list[int] = field(default_factory=list)
+    seeks_largest_ctx: bool = False
     min_tps: float | None = None
+
+    @property
+    def is_asked_for(self) -> bool:
+        return bool(self.contexts) or self.seeks_largest_ctx
 
 
 @dataclass(frozen=True)

@@ -48,9 +48,10 @@ def for_its_requests(
 
 def _refuse_generation(request: Request, reason: str) -> None:
     """Raise BadInput if the request has anything that is about generated text."""
-    if request.ladder.contexts:
+    if request.ladder.is_asked_for:
+        asker = "tune ladder" if request.ladder.contexts else "--ctx max"
         raise BadInput(
-            f"tune ladder times a long conversation, but {reason}.",
+            f"{asker} times a long conversation, but {reason}.",
             "Use plain tune, with --prompt-tokens for the length of an input.",
         )
     goal = request.goal

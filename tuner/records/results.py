@@ -206,6 +206,11 @@ class Rung(Record):
     trial: int | None = None
     worker: str | None = None
 
+    def meets(self, min_tps: float | None) -> bool:
+        """Return True if it worked, and kept `min_tps` or without that, stayed on the GPUs."""
+        is_enough = (self.decode_tps or 0) >= min_tps if min_tps else self.placement == "GPU"
+        return self.status is Status.OK and is_enough
+
 
 class Ladder(Record):
     """ladder.json: the finished rungs of a context ladder."""
@@ -213,6 +218,14 @@ class Ladder(Record):
     version: int = FORMAT_VERSION
     min_tps: float | None
     rows: list[Rung] = []
+    settled: list[str] = []
+    """For --ctx max, the models whose search has ended."""
+
+    def largest(self, model: str) -> tuple[Rung | None, Rung | None]:
+        """Return the model's largest rung that meets the goal, and the next one up."""
+        rows = sorted((row for row in self.rows if row.model == model), key=lambda row: row.ctx)
+        best = next((row for row in reversed(rows) if row.meets(self.min_tps)), None)
+        return best, next((row for row in rows if not best or row.ctx > best.ctx), None)
 
 
 class Spread(Record):

@@ -173,6 +173,8 @@ class RunSettings(Record):
     """What the baseline leaves free on each GPU when the server places it, if it states that."""
     serves: Serves = Serves.COMPLETIONS
     sampler: Sampler = Sampler.MODEL
+    seeks_largest_ctx: bool = False
+    """Whether the run is a ladder that chooses its own rungs, for --ctx max."""
 
     def total_ctx(self, ctx: int) -> int:
         """Return the context that the server must hold for each request to have `ctx`."""

@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 
 from tuner.records import Ladder, Rung, Status
+from tuner.report.largest import largest_answers
 from tuner.report.phrases import figure, in_flags, turn_times, wrap
 from tuner.report.tables import figures_text
+from tuner.store.stored import StoredRun
 from tuner.units import format_count
 from tuner.workloads.conversations import FOLLOW_UPS
 
@@ -43,11 +45,13 @@ def by_model(ladder: Ladder) -> dict[str, list[Rung]]:
 
 def largest_contexts(rows: list[Rung], min_tps: float | None) -> dict[str, int | None]:
     """Return the largest context that stays on the GPU, and the largest that keeps `min_tps`."""
-    working = [row for row in rows if row.status is Status.OK]
-    fast = [row for row in working if min_tps and (row.decode_tps or 0) >= min_tps]
+
+    def largest(goal: float | None) -> int | None:
+        return max((row.ctx for row in rows if row.meets(goal)), default=None)
+
     return {
-        "largest_ctx_on_gpu": max((r.ctx for r in working if r.placement == "GPU"), default=None),
-        "largest_ctx_at_min_tps": max((row.ctx for row in fast), default=None),
+        "largest_ctx_on_gpu": largest(None),
+        "largest_ctx_at_min_tps": largest(min_tps) if min_tps else None,
     }
 
 
@@ -63,9 +67,13 @@ def ladder_notes(ladder: Ladder) -> list[str]:
     return notes + [f"{r.model} at {format_count(r.ctx)}: {r.status}, {r.cause}" for r in failed]
 
 
-def ladder_answers(ladder: Ladder) -> list[str]:
+def ladder_answers(run: StoredRun) -> list[str]:
     """Return a line for each model that states its largest contexts."""
-    answers = []
+    if run.manifest.request.seeks_largest_ctx:
+        unsettled = "The search has not ended. tune resume carries on."
+        unfinished = [f"{job.model_name}: {unsettled}" for job in run.unfinished_jobs()]
+        return [*map(str, largest_answers(run)), *unfinished]
+    ladder, answers = run.rungs(), []
     for model, rows in by_model(ladder).items():
         named = {row.ctx: cells(row)["ctx"] for row in rows}
         on_gpu, fast = largest_contexts(rows, ladder.min_tps).values()
@@ -88,10 +96,8 @@ def ladder_text(ladder: Ladder) -> list[str]:
     for model, rows in by_model(ladder).items():
         paragraphs.append(f"{model} (speeds in tok/s, memory in MiB)\n{_table(rows, _SPEEDS)}")
         paragraphs.append(_table(rows, _PLACEMENT))
-    for lines in (ladder_notes(ladder), ladder_answers(ladder)):
-        if lines:
-            paragraphs.append("\n".join(wrap(line) for line in lines))
-    return paragraphs
+    notes = "\n".join(map(wrap, ladder_notes(ladder)))
+    return [*paragraphs, notes] if notes else paragraphs
 
 
 def _table(rows: list[Rung], columns: Iterable[str]) -> str:

@@ -18,7 +18,7 @@ from tuner.records import (
     RetuneVerdict,
     TurnTimes,
 )
-from tuner.units import plural
+from tuner.units import format_count, plural
 
 WIDEST_RATIO = 11
 """An interval that reaches above this says nothing, and its digits would only mislead."""
@@ -79,6 +79,8 @@ def server_line(manifest: Manifest) -> str:
 
 
 def job_line(manifest: Manifest, job: JobSpec) -> str:
+    if manifest.request.seeks_largest_ctx:
+        return f"{job.model_name} at a context of {format_count(job.ctx)}"
     if job.rung_of:
         number = [each.name for each in manifest.jobs].index(job.name) + 1
         return f"Rung {number} of {len(manifest.jobs)}: {job.name}"

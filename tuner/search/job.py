@@ -32,6 +32,8 @@ class TuningJob:
     warm_start: WarmStart | None = None
     search_until: int | None = None
     """How many search trials the round is to have, if the user has asked for more."""
+    neighbours: Sequence[Trial] = ()
+    """The same model's trials at other contexts, which teach about its memory and its caches."""
 
     @property
     def spec(self) -> JobSpec:

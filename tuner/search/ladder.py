@@ -1,6 +1,7 @@
 """Measuring one rung of a ladder: a model at one context, placed or tuned, then filled."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from tuner.engines.base import Plan
@@ -10,6 +11,8 @@ from tuner.search.confirm import Outcome, choose_final, final_record
 from tuner.search.executor import Executor, TrialRequest
 from tuner.search.job import TuningJob
 from tuner.search.loop import search
+from tuner.search.reference import is_cache_pinned
+from tuner.search.validate import validation_task
 from tuner.space.search_space import set_values
 from tuner.store.results import peak_vram
 from tuner.workloads.tasks import LongConversation
@@ -77,10 +80,15 @@ def _fill_context_once(executor: Executor, final: Trial) -> Trial:
     return done[-1] if done else executor.run(request)
 
 
-def first_plan(job: TuningJob) -> Plan:
-    """Return the placement that a rung would try first, or if none is worth a trial, the last."""
-    plans = list(_plans(job, []))
-    return next((plan for plan in plans if plan.worth_a_trial), plans[-1])
+def first_plan(job: TuningJob, *, surely: bool = False) -> Plan:
+    """Return the placement that a rung would try first, or else one that is ruled out.
+
+    With `surely`, one that may be a little over a limit is passed over.
+    """
+    for plan in _plans(job, []):
+        if not (_skip_reason(job, plan, []) or (surely and plan.excess_mib)):
+            break
+    return plan
 
 
 def rung_label(job: TuningJob, plan: Plan) -> str:
@@ -89,22 +97,46 @@ def rung_label(job: TuningJob, plan: Plan) -> str:
 
 def _place(job: TuningJob, executor: Executor) -> Trial | None:
     """Try ever smaller placements until one fits. Return the last trial."""
-    while len(trials := executor.trials) < _MOST_PLACEMENTS:
-        plans = (plan for plan in _plans(job, trials) if not skip_reason(job, plan, trials))
-        if not all(t.lacked_memory or t.refused for t in trials) or not (plan := next(plans, None)):
+    while len(tried := _attempts(executor.trials)) < _MOST_PLACEMENTS:
+        plans = (p for p in _plans(job, executor.trials) if not _skip_reason(job, p, tried))
+        if not all(t.lacked_memory or t.refused for t in tried) or not (plan := next(plans, None)):
             break
-        executor.run(TrialRequest(plan, Phase.RUNG, rung_label(job, plan), LongConversation()))
-    return trials[-1] if trials else None
+        request = TrialRequest(plan, Phase.RUNG, rung_label(job, plan), LongConversation())
+        if _needs_check(job, executor.trials, plan):
+            check = validation_task(job, executor, plan, fill=False)
+            request = replace(request, phase=Phase.VALIDATE, task=check)
+        executor.run(request)
+    return tried[-1] if tried else None
+
+
+def _attempts(trials: Sequence[Trial]) -> list[Trial]:
+    """Return the trials that measured a rung, or that failed on the way to it."""
+    failed_checks = [t for t in trials if t.phase is Phase.VALIDATE and t.status.failed]
+    return [trial for trial in trials if trial.phase is Phase.RUNG or trial in failed_checks]
+
+
+def _needs_check(job: TuningJob, trials: Sequence[Trial], plan: Plan) -> bool:
+    """Return True if the largest context could rest on a quantized cache that is unchecked."""
+    cache = job.kv_cache(plan.params)
+    if not (job.settings.seeks_largest_ctx and cache.is_quantized) or is_cache_pinned(job):
+        return False
+    checks = (t for t in (*job.neighbours, *trials) if t.phase is Phase.VALIDATE)
+    return not any(t.status is Status.OK and job.kv_cache(t.params) == cache for t in checks)
+
+
+def _skip_reason(job: TuningJob, plan: Plan, tried: Sequence[Trial]) -> str | None:
+    return skip_reason(job, plan, [*tried, *(trial for trial in job.neighbours if trial.refused)])
 
 
 def _plans(job: TuningJob, trials: Sequence[Trial]) -> Iterator[Plan]:
     """Yield the defaults if they fit, then what keeps the most on the GPUs with a sound cache."""
-    space, planner = job.space, job.engine.planner(trials)
+    known = [*job.neighbours, *trials]
+    space, planner = job.space, job.engine.planner(known)
     defaults = planner.place(space.defaults)
     if _is_defaults(job, defaults) and not defaults.excess_mib:
         yield defaults
     centre = space.nearest_point(space.defaults)
-    for move in job.engine.priors.memory_trades(planner, centre, trials):
+    for move in job.engine.priors.memory_trades(planner, centre, known):
         choices = space.normalize({**centre, **move})
         if choices and not job.kv_cache(set_values(move)).is_lossy:
             yield from placements(planner, choices)

@@ -84,12 +84,26 @@ class RunFolder(StoredRun):
         write_record(path, final)
         self.write_results()
 
+    def add_job(self, job: JobSpec, like: JobSpec) -> None:
+        """Add a job with the search space of another, unless the run has it already."""
+        if all(job.name != each.name for each in self.manifest.jobs):
+            space = self.file_for(like, "space.yaml").read_text(encoding="utf-8")
+            replace_file(self.file_for(job, "space.yaml"), space)
+            self.manifest = self.manifest.model_copy(update={"jobs": [*self.manifest.jobs, job]})
+            write_record(self.path / MANIFEST, self.manifest)
+            self._log = ResultsLog(self.manifest.jobs)
+
     def add_rung(self, row: Rung) -> None:
-        order = [(job.rung_of, job.ctx) for job in self.manifest.jobs]
+        order = [job.rung_of for job in self.manifest.jobs]
         with self._write_lock:
             done = self.rungs()
-            rows = sorted([*done.rows, row], key=lambda each: order.index((each.model, each.ctx)))
+            rows = sorted([*done.rows, row], key=lambda each: (order.index(each.model), each.ctx))
             write_record(self.ladder, done.model_copy(update={"rows": rows}))
+
+    def settle(self, model: str) -> None:
+        """Record that the search for a model's largest context has ended."""
+        done = self.rungs()
+        write_record(self.ladder, done.model_copy(update={"settled": [*done.settled, model]}))
 
     def write_results(self) -> None:
         with self._write_lock:

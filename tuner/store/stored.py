@@ -122,6 +122,10 @@ class StoredRun:
         """Return the jobs that have no FINAL, or in a ladder, no row."""
         if not self.manifest.is_ladder:
             return [job for job in self.manifest.jobs if not self.final(job)]
+        if self.manifest.request.seeks_largest_ctx:  # Each model's first job stands for its search.
+            models = {job.model_name for job in self.manifest.jobs}
+            firsts, settled = self.manifest.jobs[: len(models)], self.rungs().settled
+            return [job for job in firsts if job.model_name not in settled]
         done = {(row.model, row.ctx) for row in self.rungs().rows}
         return [job for job in self.manifest.jobs if (job.model_name, job.ctx) not in done]
 
@@ -133,9 +137,15 @@ class StoredRun:
     def job_named(self, model: str | None, ctx: int | None = None) -> JobSpec:
         """Return the job with this model name or path and this context, or raise BadInput.
 
-        Either may be None, as long as exactly one job matches.
+        Either may be None, as long as exactly one job matches. After --ctx max, no context
+        means the answer.
         """
         jobs = [job for job in self.manifest.jobs if ctx in (None, job.ctx)]
+        if ctx is None and self.manifest.request.seeks_largest_ctx:
+            ladder = self.rungs()
+            answers = (ladder.largest(name)[0] for name in ladder.settled)
+            rungs = {(row.model, row.ctx) for row in answers if row}
+            jobs = [job for job in jobs if (job.model_name, job.ctx) in rungs] or jobs
         if model is not None:
             path = str(Path(model).expanduser().absolute())
             jobs = [
@@ -160,7 +170,7 @@ class StoredRun:
     def file_for(self, job: JobSpec, name: str) -> Path:
         """Return the path of a job's file. With several jobs, the job's name is part of it."""
         stem, _, suffix = name.partition(".")
-        several = len(self.manifest.jobs) > 1
+        several = len(self.manifest.jobs) > 1 or self.manifest.request.seeks_largest_ctx
         own = job.name.replace("/", "-")  # A model can be named after its repository.
         return self.path / (f"{stem}-{own}.{suffix}" if several else name)
 

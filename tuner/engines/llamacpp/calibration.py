@@ -132,9 +132,10 @@ class MemoryCalibration:
     def _nearest_residual_mib(self, gpu: int, features: MemoryFeatures) -> float:
         """Return the residual of the most similar trial, plus an allowance for a larger batch.
 
-        Trials that filled the context are left out.
+        Trials that filled the context count only if there are no others, as in a ladder.
         """
-        unfilled = [residual for residual in self._measured[gpu] if not residual.full_context]
+        measured = self._measured[gpu]
+        unfilled = [residual for residual in measured if not residual.full_context] or measured
         if not self._limits.metered[gpu]:
             usual, per_token = 0.0, 0.0
         else:
