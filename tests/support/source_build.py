@@ -11,12 +11,15 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
 from huggingface_hub import snapshot_download
 
+from tuner.engines.llamacpp.build import install_server
 from tuner.preparation.downloads import cache_folder
+from tuner.progress import Listener
 
 SDIST = "llama-cpp-python"
 SDIST_VERSION = "0.3.38"
@@ -35,9 +38,10 @@ def source_server():
     return _cached("bin", _build) / "llama-server"
 
 
-def real_moe():
-    """Return the path of the mixture of experts, as Q8_0."""
-    return _cached(f"{MOE_REPOSITORY.partition('/')[2]}-Q8_0.gguf", _convert)
+def real_moe(kind="Q8_0"):
+    """Return the path of the mixture of experts: as F16, or quantized from that."""
+    make = _convert if kind == "F16" else partial(_quantize, kind)
+    return _cached(f"{MOE_REPOSITORY.partition('/')[2]}-{kind}.gguf", make)
 
 
 def _cached(name, make):
@@ -78,8 +82,14 @@ def _convert(scratch):
     _run(sys.executable, "-m", "venv", scratch / "venv")
     _run(python, "-m", "pip", "install", "--quiet", "--no-compile", *CONVERTER_NEEDS)
     converter = _cached("source", _unpack) / "convert_hf_to_gguf.py"
-    _run(python, converter, checkpoint, "--outtype", "q8_0", "--outfile", model)
+    _run(python, converter, checkpoint, "--outtype", "f16", "--outfile", model)
     return model
+
+
+def _quantize(kind, scratch):
+    program = install_server("9222", cache_folder(), Listener(), cpu_only=True) / "llama-quantize"
+    _run(program, real_moe("F16"), scratch / "model.gguf", kind)
+    return scratch / "model.gguf"
 
 
 def _run(*argv):

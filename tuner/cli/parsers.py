@@ -138,6 +138,8 @@ def add_tuning_options(parser: Parser) -> None:
         help="what to beat: running, pid:N, a unit, a script, a command, flags, or a config of "
         "llama-swap or presets (default: the build's defaults)")
     add("--only", metavar="NAME", action="append", help="tune one model of a config or a script")
+    add("--reference", metavar="MODEL",
+        help="a precise file of the same model, not tuned, to measure each one's divergence from")
     add("--max-ttft", dest="max_ttft_s", metavar="S", type=checked(seconds),
         help="the most seconds to the first token")
     add("--max-kl", dest="stated_max_kl", metavar="X", type=checked(positive),

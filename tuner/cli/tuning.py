@@ -18,7 +18,8 @@ from tuner.preparation.request import Request, RunningOptions, from_options
 from tuner.report.baseline import reading_fields, reading_text
 from tuner.report.conclusion import Conclusion, conclude
 from tuner.report.phrases import hardware_lines, server_line
-from tuner.report.summary import comparison, conclusion_text, job_plan, job_summary
+from tuner.report.quantizations import quantizations_of
+from tuner.report.summary import conclusion_text, job_plan, job_summary, models_text
 from tuner.store.config_run import ConfigRun
 from tuner.store.results import results_of
 from tuner.store.stored import StoredRun, read_warnings
@@ -32,6 +33,7 @@ _FOR_TUNING = {
     "prompt_tokens": "--prompt-tokens",
     "max_ttft_s": "--max-ttft",
     "drafts": "--draft",
+    "reference": "--reference",
 }
 
 
@@ -116,6 +118,7 @@ def _run_fields(result: TuneResult) -> dict[str, object]:
             }
             for name, each in _conclusions(result.run).items()
         ],
+        "quantizations": [group.fields() for run in runs for group in quantizations_of(run)],
         "warnings": read_warnings(result.run.path),
     }
 
@@ -140,8 +143,10 @@ def _run_text(whole: StoredRun | ConfigRun) -> list[str]:
                 paragraphs.append(served(final, run.manifest).printed())
     if isinstance(whole, ConfigRun):
         paragraphs += _skipped_text(whole.manifest.skipped)
-    elif len(finals := whole.finals()) > 1:
-        paragraphs.append(comparison(finals))
+    else:
+        paragraphs += models_text(whole)
+        if picks := [group.recommended for group in quantizations_of(whole) if group.recommended]:
+            conclusions = {pick.job.name: conclusions[pick.job.name] for pick in picks}
     return paragraphs + list(dict.fromkeys(str(each.next_step) for each in conclusions.values()))
 
 

@@ -85,9 +85,10 @@ class _Entries:
     """The entries of a config that --only picks, and those that are loaded beside them."""
 
     def __init__(self, request: Request, source: ConfigBaseline, listener: Listener) -> None:
-        if request.models or request.search.drafts:
+        if request.models or request.search.drafts or request.goal.reference:
             raise BadInput(
-                f"{source.config.path} names its own models, so --model and --draft do not apply.",
+                f"{source.config.path} names its own models, "
+                "so --model, --draft and --reference do not apply.",
                 "Leave them out. --only NAME picks some of its models.",
             )
         if request.ladder.seeks_largest_ctx:

@@ -17,10 +17,11 @@ from tuner.gpu.occupancy import check_cpu, check_gpus_idle, claim_gpus
 from tuner.preparation.environment import Environment
 from tuner.preparation.request import RunningOptions
 from tuner.progress import Listener
-from tuner.records import Final, JobSpec, Manifest, Worker
+from tuner.records import Final, JobSpec, Manifest, Probe, Trial, Worker, Yardstick
 from tuner.report.advice import explain_failure
 from tuner.report.page import write_report
 from tuner.search.confirm import choose_final, final_record
+from tuner.search.divergence import job_of_file, take_predictions
 from tuner.search.executor import Executor
 from tuner.search.job import TuningJob
 from tuner.search.loop import search
@@ -62,8 +63,26 @@ def tune_models(run: ActiveRun, jobs: Sequence[TuningJob], deadline: float) -> d
 
     with resumable(run):
         run.folder.write_results()
+        for job in jobs:
+            _measure_divergence(run, job)
         JobScheduler(run, deadline).run_jobs(jobs, tune_and_save)
     return failures
+
+
+def _measure_divergence(run: ActiveRun, job: TuningJob) -> None:
+    """Compare a job's file with its yardstick, unless the run has done so already."""
+
+    def predictions(file: JobSpec | Yardstick, against: Probe | None) -> Trial | None:
+        if not (done := run.folder.predictions_of(file)) or done.lacked_memory:
+            run.listener.say(f"Reading the predictions of {file.name}")
+            with JobScheduler(run).alone(job_of_file(job, file)) as executor:
+                take_predictions(executor, against)
+        return run.folder.predictions_of(file)
+
+    if yardstick := job.spec.yardstick:
+        recorded = predictions(yardstick, None)
+        if recorded and recorded.probe and yardstick.fingerprint != job.spec.fingerprint:
+            predictions(job.spec, recorded.probe)
 
 
 def cluster(address: str | None, listener: Listener) -> contextlib.AbstractContextManager[None]:

@@ -18,6 +18,7 @@ from tuner.preparation.request import (
     WorkloadOptions,
 )
 from tuner.preparation.sizing import JobSizer, for_its_requests
+from tuner.preparation.yardsticks import yardsticks
 from tuner.progress import Listener
 from tuner.records import Gpu, JobSpec, Launch, Objective, Params, RunSettings, Sampler, Texts
 from tuner.search import DEFAULT_MAX_KL
@@ -82,6 +83,8 @@ def resolve_options(request: Request, baseline: Baseline, listener: Listener) ->
     _check_is_utf8(request)
     named = [engine.named_model(str(given)) for given in request.models]
     models = [_read_model(engine, path) for path, _ in named]
+    stated = request.goal.reference
+    reference = _read_model(engine, engine.named_model(stated)[0]) if stated else None
     space = load_space(request.search.space, engine.KNOBS) if request.search.space else None
     own_prompts = request.workload.prompts
     prompts = read_prompts(own_prompts.expanduser(), listener) if own_prompts else builtin_prompts()
@@ -137,13 +140,17 @@ def resolve_options(request: Request, baseline: Baseline, listener: Listener) ->
     drafts = [_read_model(engine, path) for path in given]
     contexts = _Contexts(engine, build, variables, baseline, facts, launch.flags)
     specs, ctx_source = [], ""
-    for name, model in _by_name(models, baseline.name or _name_given(request, named)).items():
+    by_name = _by_name(models, baseline.name or _name_given(request, named))
+    for name, model in by_name.items():
         sizer = JobSizer(
             engine, request.workload, settings, launch.flags, name, model, drafts, ours.pins
         )
         ctx, ctx_source = contexts.of(name, model, request.workload)
         rungs = [model.context_length] if settings.seeks_largest_ctx else request.ladder.contexts
         specs += [sizer.rung(each) for each in rungs] or [sizer.job(ctx)]
+    if settings.objective.generates and not request.ladder.is_asked_for:
+        found = yardsticks(by_name, reference)
+        specs = [spec.model_copy(update={"yardstick": found.get(spec.name)}) for spec in specs]
     # The largest context is that of the user's own settings, which are only placed anew.
     kept = engine.complete_knobs({}, theirs.pins, specs[0]) if settings.seeks_largest_ctx else {}
     dropped = facts.dropped | theirs.dropped | _lost_knobs(engine, values, params)
@@ -363,7 +370,7 @@ def _read_model(engine: Engine, path: Path) -> Model:
 def _check_is_utf8(request: Request) -> None:
     paths = [
         str(Path(path).absolute())
-        for path in (*request.models, Path(request.hardware.server or ""))
+        for path in (*request.models, request.hardware.server or "", request.goal.reference or "")
     ]
     if any(re.search("[\ud800-\udfff]", text) for text in (*paths, *request.fixed_flags)):
         raise BadInput(

@@ -54,6 +54,7 @@ class GoalOptions:
     objective: str | None = None
     baseline: str | None = None
     only: list[str] = field(default_factory=list)
+    reference: str | None = None
     max_ttft_s: float | None = None
     stated_max_kl: float | None = None
     allow_slow_prefill: bool = False

@@ -16,7 +16,7 @@ from tuner.preparation.request import (
 from tuner.records import JobSpec, Objective, RunSettings, Serves
 from tuner.space.knobs import Knobs
 from tuner.space.search_space import set_values
-from tuner.units import format_count
+from tuner.units import MIB, format_count
 
 _SHORTEST_TURN = 16
 DEFAULT_INPUT_TOKENS = 256
@@ -60,6 +60,7 @@ def _refuse_generation(request: Request, reason: str) -> None:
         "--max-ttft": goal.max_ttft_s,
         "--gen-tokens": request.workload.gen_tokens,
         "--cached-tokens": request.workload.cached_tokens,
+        "--reference": request.goal.reference,
         "--draft": request.search.drafts,
     }
     if options := [option for option, value in given.items() if value]:
@@ -168,6 +169,8 @@ class JobSizer:
             name=self.name,
             path=str(self.model.path),
             fingerprint=self.model.fingerprint,
+            size_mib=round(self.model.size_bytes / MIB, 1),
+            vocabulary=self.model.vocabulary_digest,
             ctx=ctx,
             prompt_tokens=prompt_tokens,
             gen_tokens=gen_tokens,

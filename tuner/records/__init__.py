@@ -46,6 +46,7 @@ from tuner.records.run import (
     Sampler,
     Server,
     Texts,
+    Yardstick,
 )
 from tuner.records.trials import (
     Blame,

@@ -96,6 +96,14 @@ class Texts(Record):
     check: str
 
 
+class Yardstick(Record):
+    """The model file that a job's quantization is compared with."""
+
+    name: str
+    path: str
+    fingerprint: str
+
+
 class JobSpec(Record):
     """What one job is to measure: a model, at one context, with a prompt of one length.
 
@@ -123,6 +131,10 @@ class JobSpec(Record):
     """For embedding or reranking, the tokens in the longest input that the baseline takes."""
     cached_tokens: int = 0
     """The length of a prefix that the server already holds when the prompt comes."""
+    size_mib: float | None = None
+    vocabulary: str | None = None
+    """A digest of the model's tokens."""
+    yardstick: Yardstick | None = None
 
     @property
     def depth(self) -> int:

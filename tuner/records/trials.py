@@ -47,6 +47,8 @@ class Label:
     DEFAULTS = "defaults"
     REFERENCE = "f16 reference"
     NOISE_FLOOR = "noise floor"
+    YARDSTICK = "yardstick"
+    DIVERGENCE = "divergence"
     FINAL = "FINAL"
 
 
@@ -278,6 +280,8 @@ class Measurements(Record):
     kl: float | None = None
     """The KL divergence from the reference. For vectors or scores, 1 less their similarity."""
     kl_from_last_build: float | None = None
+    same_top: float | None = None
+    """The share of positions at which a quantization's likeliest token is its yardstick's."""
     checked_tokens: int | None = None
     """How many generated tokens were looked at for garbage, or else the longest input's."""
     image_checked: bool = False

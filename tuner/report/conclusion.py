@@ -188,10 +188,10 @@ def _next_step(
     if isinstance(whole, ConfigRun) and not is_in_doubt:
         config = ("--format", whole.manifest.format, "--output", whole.manifest.path)
         return step("To write the results back", "export", *config)
-    if is_kept and (is_in_doubt or final.round == 1):
+    model = ["--model", final.model] if len(run.manifest.jobs) > 1 else []
+    if is_kept and (is_in_doubt or (final.round == 1 and not model)):
         purpose = "To settle it" if is_in_doubt else "Keep your flags, or search further"
         return step(purpose, "resume", "--trials", str(_FURTHER_TRIALS))
-    model = ["--model", final.model] if len(run.manifest.jobs) > 1 else []
     if unit := run.manifest.launch.env_unit:
         return step(
             "To put FINAL into service", "deploy", "--unit", unit.rpartition("/")[2], *model

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from statistics import geometric_mean
@@ -19,10 +19,11 @@ from tuner.report import bench, charts, ladder, phrases
 from tuner.report.charts import Chart
 from tuner.report.effects import KnobEffects, by_configuration, knob_effects, tie_width
 from tuner.report.logs import read_log
+from tuner.report.quantizations import Quantizations, quantizations_of, speed_alone_note
 from tuner.report.subjects import Row, Tuning, row_of, tunings_of_log, tunings_of_run
 from tuner.store.config_run import read_any_run
 from tuner.store.files import read_record, replace_file, write_record
-from tuner.store.stored import BENCH, JOURNAL, MANIFEST, WARNINGS, read_warnings
+from tuner.store.stored import BENCH, JOURNAL, MANIFEST, WARNINGS, StoredRun, read_warnings
 
 REPORT = "report.html"
 _SAVING = 0.98
@@ -90,6 +91,30 @@ class View:
         return change if abs(change) > self.tie else 0
 
 
+@dataclass
+class _Page:
+    """What the template shows, by kind."""
+
+    views: list[View] = field(default_factory=list)
+    ladders: list[tuple[StoredRun, dict[str, str]]] = field(default_factory=list)
+    benches: list[Bench] = field(default_factory=list)
+    quantizations: list[Quantizations] = field(default_factory=list)
+    model_notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def add_run(self, folder: Path) -> None:
+        whole = read_any_run(folder)
+        self.warnings += read_warnings(folder)
+        for run in whole.runs:
+            commands = {f.model: served(f, run.manifest).shell_line() for f in run.finals()}
+            if run.manifest.is_ladder:
+                self.ladders.append((run, commands))
+            else:
+                self.views += map(View, tunings_of_run(whole, run, commands))
+                self.quantizations += quantizations_of(run)
+                self.model_notes += filter(None, [speed_alone_note(run.manifest.jobs)])
+
+
 @cache
 def environment() -> jinja2.Environment:
     """Return the Jinja environment, with the filters and modules that the templates use."""
@@ -115,29 +140,18 @@ def _unbroken(text: str) -> Markup:
 
 def render_report(sources: Sequence[Path]) -> str:
     """Return the HTML of one report on some run folders and bare logs."""
-    tunings, ladders, benches, warnings = [], [], [], []
+    page = _Page()
     for source in dict.fromkeys(sources):
-        folder = (
-            source.parent if source.name in (MANIFEST, JOURNAL, BENCH, "ladder.json") else source
-        )
-        if not folder.is_dir():
-            tunings += tunings_of_log(source.name, read_log(source))
+        is_part = source.name in (MANIFEST, JOURNAL, BENCH, "ladder.json")
+        if not (folder := source.parent if is_part else source).is_dir():
+            page.views += map(View, tunings_of_log(source.name, read_log(source)))
         elif (folder / BENCH).exists():
             if not (bench := read_record(folder / BENCH, Bench)):
                 raise BadInput(f"{folder / BENCH} is damaged.", "Restore it, or measure again.")
-            benches.append(bench)
+            page.benches.append(bench)
         else:
-            whole = read_any_run(folder.absolute())
-            warnings += read_warnings(folder)
-            for run in whole.runs:
-                commands = {f.model: served(f, run.manifest).shell_line() for f in run.finals()}
-                if run.manifest.is_ladder:
-                    ladders.append((run, commands))
-                else:
-                    tunings += tunings_of_run(whole, run, commands)
-    template = environment().get_template("page.html")
-    views = [View(tuning) for tuning in tunings]
-    return template.render(views=views, ladders=ladders, benches=benches, warnings=warnings)
+            page.add_run(folder.absolute())
+    return environment().get_template("page.html").render(vars(page))
 
 
 def write_report(folder: Path, listener: Listener) -> None:

@@ -7,8 +7,10 @@ from tuner.engines.base import Engine
 from tuner.records import Final, JobSpec, Manifest, Phase, Preview, Serves, Trial
 from tuner.report.conclusion import Conclusion, searched_trials
 from tuner.report.phrases import change_lines, in_flags, job_line, turn_times, wrap
-from tuner.report.tables import predictions, ranking_table, side_by_side
+from tuner.report.quantizations import quantizations_of, speed_alone_note
+from tuner.report.tables import named_rows_text, predictions, ranking_table, side_by_side
 from tuner.space.knobs import KvCache
+from tuner.store.stored import StoredRun
 from tuner.workloads.quality import is_poor
 
 
@@ -57,7 +59,19 @@ def final_notes(manifest: Manifest, trials: Sequence[Trial], final: Final) -> li
     ]
 
 
-def comparison(finals: Sequence[Final]) -> str:
+def models_text(run: StoredRun) -> list[str]:
+    """Return the paragraphs that compare a run's models: by speed, and by divergence if known."""
+    groups, finals, paragraphs = quantizations_of(run), run.finals(), []
+    if len(finals) > max([1, *(len(group.files) for group in groups)]):
+        paragraphs.append(_speed_comparison(finals))
+    for group in groups:
+        table = named_rows_text([file.cells() for file in group.files])
+        paragraphs += [f"{wrap(group.title)}:\n{table}", "\n".join(map(wrap, group.notes()))]
+    note = speed_alone_note(run.manifest.jobs)
+    return list(filter(None, [*paragraphs, note and wrap(note)]))
+
+
+def _speed_comparison(finals: Sequence[Final]) -> str:
     """Return a table of each model's FINAL, the fastest first: one for each kind of request."""
     tables = []
     for serves in dict.fromkeys(final.serves for final in finals):

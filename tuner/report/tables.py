@@ -78,6 +78,14 @@ def _figures(result: Result, objective: Objective) -> dict[str, object]:
     return figures | {"VRAM": used or None}
 
 
+def named_rows_text(rows: Sequence[Mapping[str, str]]) -> str:
+    """Return a table of formatted figures, whose last column is a name."""
+    *columns, last = rows[0]
+    lines = figures_text([{name: row[name] for name in columns} for row in rows]).splitlines()
+    names = [last, *(row[last] for row in rows)]
+    return "\n".join(f"{line}  {name}" for line, name in zip(lines, names, strict=True))
+
+
 def figures_text(rows: Sequence[Mapping[str, str]]) -> str:
     """Return a right-aligned table of figures that are already formatted."""
     frame = pd.DataFrame(rows)

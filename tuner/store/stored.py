@@ -18,6 +18,7 @@ from tuner.records import (
     Texts,
     Trial,
     Warnings,
+    Yardstick,
 )
 from tuner.space.files import load_saved_space
 from tuner.space.knobs import Knobs, KnobTable
@@ -40,6 +41,11 @@ def is_record_of_a_run(path: Path) -> bool:
     is_source = any(map(path.match, _SOURCES)) and path.with_name(MANIFEST).exists()
     lists_runs = path.name == CONFIG_MANIFEST and any(path.parent.glob(f"*/{MANIFEST}"))
     return path.exists() and (is_source or lists_runs)
+
+
+def predictions_job(file: JobSpec | Yardstick) -> str:
+    """Return the job name of the trials that take a file's predictions, in any round."""
+    return f"{file.name} [{file.fingerprint[:8]}]"
 
 
 class StoredRun:
@@ -88,6 +94,11 @@ class StoredRun:
     def current_trials(self) -> list[Trial]:
         """Return the trials of every job, each from the round that the job's FINAL is from."""
         return [trial for job in self.manifest.jobs for trial in self.trials_of(job)]
+
+    def predictions_of(self, file: JobSpec | Yardstick) -> Trial | None:
+        """Return the last trial that recorded a yardstick's predictions, or compared a file's."""
+        name = predictions_job(file)
+        return next((trial for trial in reversed(self.trials) if trial.job == name), None)
 
     def trials_of_final(self, final: Final) -> list[Trial]:
         """Return the trials that FINAL's figures come from."""

@@ -28,12 +28,12 @@ _SIDE_ON_CPU, _SIDE_ON_GPU = 448, 2048
 """The test image's largest side. A large image can exhaust a GPU, but on a CPU is only slow."""
 
 
-def probe(requests: Requests, text: Sequence[int]) -> Probe:
+def probe(requests: Requests, text: Sequence[int], positions: int = POSITIONS) -> Probe:
     """Return the next-token distribution at each of the text's last positions.
 
     The text is fixed, because generated texts diverge at the first near-tie.
     """
-    first = max(1, len(text) - POSITIONS + 1)
+    first = max(1, len(text) - positions + 1)
     asks = [
         CompletionRequest(text[:end], 1, reuse_cache=end > first, top_tokens=_TOP_TOKENS)
         for end in range(first, len(text) + 1)
@@ -47,6 +47,13 @@ def divergence(reference: Probe, candidate: Probe) -> float | None:
     pairs = zip(reference.distributions, candidate.distributions, strict=True)
     known = [_kl(expected, actual) for expected, actual in pairs if expected and actual]
     return round(fmean(known), 5) if known else None
+
+
+def same_top(reference: Probe, candidate: Probe) -> float | None:
+    """Return the share of positions at which both find the same token the likeliest."""
+    pairs = zip(reference.distributions, candidate.distributions, strict=True)
+    same = [max(a, key=a.__getitem__) == max(b, key=b.__getitem__) for a, b in pairs if a and b]
+    return round(fmean(same), 4) if same else None
 
 
 def check_generation(

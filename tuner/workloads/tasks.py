@@ -18,6 +18,7 @@ from tuner.records import (
     Status,
 )
 from tuner.space.knobs import Traits
+from tuner.workloads import quality
 from tuner.workloads.agents import SavedPrefixes
 from tuner.workloads.endpoint import TrialAborted
 from tuner.workloads.workload import Workload
@@ -173,6 +174,22 @@ class NoiseFloor:
 
 
 @dataclass(frozen=True)
+class Predictions:
+    """Record a yardstick's predictions, or measure how far a quantization's are from them."""
+
+    tokens: int
+    yardstick: Probe | None
+
+    def run(self, session: TaskContext) -> None:
+        findings, own = session.findings, session.workload.chunk_probe(self.tokens, self.yardstick)
+        if self.yardstick:
+            findings.kl = quality.divergence(self.yardstick, own)
+            findings.same_top = quality.same_top(self.yardstick, own)
+        else:
+            findings.probe = own
+
+
+@dataclass(frozen=True)
 class Validation:
     """Check the output after `tokens` tokens, and again at full context if `fill_context`."""
 
@@ -220,4 +237,4 @@ class LongConversation:
         session.show_image(Stage.FILL)
 
 
-Task = Timing | Reference | NoiseFloor | Validation | LongConversation
+Task = Timing | Reference | NoiseFloor | Predictions | Validation | LongConversation

@@ -45,6 +45,10 @@ class PromptMaker:
         """Return the text as a prompt of that length, with no template."""
         return self._fit_to_length("", text, length)
 
+    def beginning(self, text: str, length: int) -> list[int]:
+        """Return up to `length` tokens from the text's start, with no template."""
+        return (self._start + self._tokens(text))[:length]
+
     def continuing(self, text: str, length: int) -> list[int]:
         """Return a prompt of `length` tokens that makes the model write a long continuation."""
         request = f"{text}\n\nContinue this text, for several pages." if self._chats else text

@@ -116,6 +116,14 @@ class Workload:
         text = reference.text or self._maker.raw(self._check_text, reference.tokens)
         return quality.divergence(reference, self._probe(tuple(text)))
 
+    def chunk_probe(self, tokens: int, like: Probe | None) -> Probe:
+        """Return the predictions over the second half of the check text's first tokens.
+
+        These are the positions that llama-perplexity scores in a chunk of that length.
+        """
+        text = like.text if like else self._maker.beginning(self._check_text, tokens)[:-1]
+        return quality.probe(self._requests, text, len(text) // 2)
+
     def check_generation(self, tokens: int, reference: Fluency | None) -> int:
         """Look for garbage in an answer to the check's prompt, and return the answer's length."""
         ask = self._check_ask(tokens).again()

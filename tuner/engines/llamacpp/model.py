@@ -40,6 +40,7 @@ _SCALARS = {
     12: "d",
 }
 _SHARD = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+_TOKENS = "tokenizer.ggml.tokens"
 _DOWNLOAD_AGAIN = "Download or copy it again."
 
 Metadata = dict[str, object]
@@ -108,7 +109,7 @@ class _Reader:
         tensor_count, key_count = self._integer("Q"), self._integer("Q")
         if max(tensor_count, key_count) > MAX_ENTRIES:
             raise self._over_limit(f"{MAX_ENTRIES} tensors or keys")
-        metadata = {self._string(): self._value(self._integer("I")) for _ in range(key_count)}
+        metadata = dict(self._entry() for _ in range(key_count))
         entries = [self._tensor_entry() for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
@@ -119,6 +120,14 @@ class _Reader:
         digest = hashlib.sha256(self._data[: data_start + MIB])
         digest.update(self._data[-MIB:] + str(len(self._data)).encode())
         return Header(metadata, tensors, digest.hexdigest())
+
+    def _entry(self) -> tuple[str, object]:
+        """Read one metadata key and its value. A digest stands for the list of tokens."""
+        key, start = self._string(), self._position
+        value = self._value(self._integer("I"))
+        if key == _TOKENS:
+            value = hashlib.sha256(self._data[start : self._position]).hexdigest()[:16]
+        return key, value
 
     def _tensor_entry(self) -> tuple[int, str, tuple[int, ...], int]:
         """Read one tensor's entry, and return its offset, name, shape and type."""
@@ -242,6 +251,15 @@ class GgufModel:
     def vocabulary(self) -> int:
         embeddings = self.tensors.get("token_embd.weight")
         return embeddings.shape[-1] if embeddings else 0
+
+    @property
+    def vocabulary_digest(self) -> str:
+        return str(self.metadata.get(_TOKENS, self.vocabulary))
+
+    @property
+    def shape(self) -> tuple[object, ...]:
+        widths = map(self.number, ("embedding_length", "feed_forward_length", "expert_count"))
+        return self.architecture, self.layers - self.mtp_layers, *widths
 
     @property
     def context_length(self) -> int:
