@@ -45,6 +45,18 @@ class LastOnly(argparse.Action):
         setattr(namespace, self.dest, values)
 
 
+class Servers(argparse.Action):
+    """--server, whose later values are builds to compare with the first."""
+
+    def __call__(
+        self, parser: object, namespace: argparse.Namespace, values: object, name: str | None = None
+    ) -> None:
+        given = [namespace.server, *getattr(namespace, "other_servers", []), values]
+        namespace.server, *namespace.other_servers = dict.fromkeys(
+            v for v in given if v is not None
+        )
+
+
 class Context(argparse.Action):
     """--ctx, whose value `max` sets an option of its own."""
 

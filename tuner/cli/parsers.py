@@ -8,6 +8,7 @@ from tuner.cli.arguments import (
     Context,
     LastOnly,
     Parser,
+    Servers,
     add_format_option,
     add_json_option,
     add_ray_option,
@@ -114,7 +115,7 @@ def completion_parser() -> Parser:
 
 
 def add_tuning_options(parser: Parser) -> None:
-    add_hardware_options(parser.add_argument_group("hardware").add_argument)
+    add_hardware_options(parser.add_argument_group("hardware").add_argument, compares=True)
 
     add = parser.add_argument_group("workload").add_argument
     add("--ctx", "-c", metavar="N", type=or_max(count(64)), action=Context,
@@ -169,11 +170,12 @@ def add_tuning_options(parser: Parser) -> None:
     add_running_options(add)
 
 
-def add_hardware_options(add: Add) -> None:
+def add_hardware_options(add: Add, *, compares: bool = False) -> None:
     add("--gpus", metavar="LIST",
         help="numbers as in nvidia-smi, UUIDs, names like Vulkan0 or RPC0, all (default) or none")
-    add("--server", metavar="PATH", action=LastOnly,
-        help="llama-server, its folder, or conda-forge[=BUILD] to install one (default: PATH)")
+    add("--server", metavar="PATH", action=Servers if compares else LastOnly,
+        help="llama-server, its folder, or conda-forge[=BUILD] to install one (default: PATH)"
+             + ("; repeat it to compare builds" if compares else ""))
     add("--headroom", dest="headroom_mib", metavar="MIB", type=checked(parse_mib),
         help=f"leave this much free on each GPU (default: {HardwareOptions.headroom_mib})")
     add("--vram-limit", dest="vram_limit_mib", metavar="MIB[,MIB]", type=checked(limits),

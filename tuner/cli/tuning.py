@@ -1,28 +1,22 @@
 """Runs tune and the commands that end as it does: demo, ladder, resume and show."""
 
 from argparse import Namespace
-from collections.abc import Mapping
 
 from tuner.cli.display import progress_display
 from tuner.cli.ladders import print_ladder
 from tuner.cli.output import DONE, FAILED, print_error, print_json, print_paragraphs
+from tuner.cli.results import run_fields, run_text, skipped_text
 from tuner.commands.demo import demo_request
 from tuner.commands.ladder import LadderResult
 from tuner.commands.resume import resume
 from tuner.commands.show import show
 from tuner.commands.tune import DryRun, TuneResult, dry_run, tune
-from tuner.engines import served
 from tuner.errors import BadInput
 from tuner.preparation.baselines import no_model_error
 from tuner.preparation.request import Request, RunningOptions, from_options
 from tuner.report.baseline import reading_fields, reading_text
-from tuner.report.conclusion import Conclusion, conclude
 from tuner.report.phrases import hardware_lines, server_line
-from tuner.report.quantizations import quantizations_of
-from tuner.report.summary import conclusion_text, job_plan, job_summary, models_text
-from tuner.store.config_run import ConfigRun
-from tuner.store.results import results_of
-from tuner.store.stored import StoredRun, read_warnings
+from tuner.report.summary import job_plan
 
 _FOR_TUNING = {
     "trials": "--trials",
@@ -85,73 +79,12 @@ def _print(result: TuneResult | DryRun | LadderResult, arguments: Namespace) -> 
     if isinstance(result, LadderResult):
         return print_ladder(result.run, arguments)
     if arguments.json:
-        print_json(_plan_fields(result) if isinstance(result, DryRun) else _run_fields(result))
+        print_json(_plan_fields(result) if isinstance(result, DryRun) else run_fields(result))
     else:
-        print_paragraphs(
-            _plan_text(result) if isinstance(result, DryRun) else _run_text(result.run)
-        )
+        print_paragraphs(_plan_text(result) if isinstance(result, DryRun) else run_text(result.run))
     for failure in result.failures.values():
         print_error(failure, as_json=False)
     return FAILED if result.failures else DONE
-
-
-def _run_fields(result: TuneResult) -> dict[str, object]:
-    runs = result.run.runs
-    rows = (results_of(run.manifest.jobs, run.current_trials(), run.finals()) for run in runs)
-    return {
-        "run": str(result.run.path.absolute()),
-        "finals": [final.model_dump(mode="json") for run in runs for final in run.finals()],
-        "withheld_env": sorted({name for run in runs for name in run.manifest.launch.withheld_env}),
-        "failures": [
-            {"model": name, "cause": failure.cause, "remedy": failure.remedy}
-            for name, failure in result.failures.items()
-        ],
-        "skipped": result.run.manifest.skipped if isinstance(result.run, ConfigRun) else {},
-        "rows": [row.model_dump(mode="json") for each in rows for row in each],
-        "conclusions": [
-            {
-                "model": name,
-                "verdict": each.verdict,
-                "inconclusive": each.is_inconclusive,
-                "reasons": each.reasons,
-                "next": each.next_step.command,
-            }
-            for name, each in _conclusions(result.run).items()
-        ],
-        "quantizations": [group.fields() for run in runs for group in quantizations_of(run)],
-        "warnings": read_warnings(result.run.path),
-    }
-
-
-def _conclusions(whole: StoredRun | ConfigRun) -> dict[str, Conclusion]:
-    return {
-        job.name: conclude(whole, run, job, final)
-        for run in whole.runs
-        for job in run.manifest.jobs
-        if (final := run.final(job))
-    }
-
-
-def _run_text(whole: StoredRun | ConfigRun) -> list[str]:
-    paragraphs, conclusions = [], _conclusions(whole)
-    for run in whole.runs:
-        for job in run.manifest.jobs:
-            final = run.final(job)
-            paragraphs += job_summary(run.manifest, job, run.trials_of(job), final)
-            if final:
-                paragraphs += conclusion_text(conclusions[job.name])
-                paragraphs.append(served(final, run.manifest).printed())
-    if isinstance(whole, ConfigRun):
-        paragraphs += _skipped_text(whole.manifest.skipped)
-    else:
-        paragraphs += models_text(whole)
-        if picks := [group.recommended for group in quantizations_of(whole) if group.recommended]:
-            conclusions = {pick.job.name: conclusions[pick.job.name] for pick in picks}
-    return paragraphs + list(dict.fromkeys(str(each.next_step) for each in conclusions.values()))
-
-
-def _skipped_text(skipped: Mapping[str, str]) -> list[str]:
-    return [f"{name} is left alone. {reason}" for name, reason in skipped.items()]
 
 
 def _plan_fields(plan: DryRun) -> dict[str, object]:
@@ -180,4 +113,4 @@ def _plan_text(plan: DryRun) -> list[str]:
         about, *candidates = job_plan(job.manifest, job.spec, job.model, job.previews)
         reading = [reading_text(job.reading, job.manifest, job.spec)] if job.reading else []
         paragraphs += [about, *reading, *candidates]
-    return paragraphs + _skipped_text(plan.skipped)
+    return paragraphs + skipped_text(plan.skipped)

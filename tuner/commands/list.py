@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tuner.progress import Listener
 from tuner.records import Gain
+from tuner.store.builds_run import BuildsRun
 from tuner.store.index import known_runs
 from tuner.store.stored import StoredRun
 
@@ -26,7 +27,12 @@ def list_runs(listener: Listener) -> list[Entry]:
     runs, faults = known_runs()
     for fault in faults:
         listener.warn(str(fault))
-    return [entry for whole in runs for run in whole.runs for entry in _entries(whole.path, run)]
+    return [
+        entry
+        for whole in runs
+        for run in whole.runs
+        for entry in _entries(run.path if isinstance(whole, BuildsRun) else whole.path, run)
+    ]
 
 
 def _entries(path: Path, run: StoredRun) -> Iterator[Entry]:

@@ -9,6 +9,7 @@ from tuner.commands.ladder import LadderResult, measure_rungs
 from tuner.commands.retune import RetuneRequest, retune
 from tuner.commands.tune import TuneResult
 from tuner.errors import BadInput, TuneError
+from tuner.execution.builds import finish_builds
 from tuner.execution.configs import tune_each
 from tuner.execution.run import cluster, tune_models
 from tuner.execution.start import resumed_run
@@ -18,15 +19,18 @@ from tuner.progress import Listener
 from tuner.report.page import write_report
 from tuner.report.phrases import retune_summary
 from tuner.services.systemctl import existing_service, stopped
+from tuner.store.builds_run import BuildsRun
 from tuner.store.config_run import ConfigRun, read_any_run
 from tuner.store.folder import RunFolder, open_run
+from tuner.store.index import read_whole
 from tuner.store.stored import StoredRun
 
 
 def resume(
     path: Path, running: RunningOptions, listener: Listener, more_trials: int | None = None
 ) -> TuneResult | LadderResult:
-    stored = read_any_run(path)
+    if isinstance(stored := read_whole(path), BuildsRun):
+        return _finish_builds(stored, running, listener, more_trials)
     retuning = RetuneRequest(path, replace(running, ray=None))
     if more_trials:
         if stored.runs[0].manifest.is_ladder:
@@ -57,6 +61,20 @@ def resume(
             failures = tune_each(stored, running, listener, more_trials=more_trials)
             return TuneResult(read_any_run(path), failures)
         return _carry_on(folder, running, listener, more_trials)
+
+
+def _finish_builds(
+    builds: BuildsRun, running: RunningOptions, listener: Listener, more_trials: int | None
+) -> TuneResult:
+    if more_trials or running.ray:
+        raise BadInput(
+            f"{builds.path} compares builds, which --trials and --ray do not apply to.",
+            f"Give them with one build's run, such as {builds.runs[0].path}.",
+        )
+    unit = None if builds.manifest.compared else running.stop_unit
+    with stopped(existing_service(unit) if unit else None, listener):
+        failures = finish_builds(builds, running, listener)
+    return TuneResult(read_whole(builds.path), failures)
 
 
 def _has_settled(stored: StoredRun | ConfigRun) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tuner.commands.ladder import LadderResult, ladder
 from tuner.engines.base import Plan
 from tuner.errors import TuneError
+from tuner.execution.builds import inspect_builds, tune_builds
 from tuner.execution.configs import inspect_config, tune_config
 from tuner.execution.run import cluster, exclusive_hardware, tune_models
 from tuner.execution.start import jobs_of, new_run
@@ -25,15 +26,14 @@ from tuner.search.ladder import first_plan, rung_label
 from tuner.search.largest import at_context, next_context
 from tuner.search.ranking import Ranking
 from tuner.search.sampler import Chooser
-from tuner.store.config_run import ConfigRun, read_any_run
-from tuner.store.stored import StoredRun
+from tuner.store.index import AnyRun, read_whole
 
 
 @dataclass(frozen=True)
 class TuneResult:
     """A finished run, and the failures of its jobs."""
 
-    run: StoredRun | ConfigRun
+    run: AnyRun
     failures: Mapping[str, TuneError]
     """The error of each job that has no FINAL, by the job's name."""
 
@@ -75,7 +75,10 @@ class DryRun:
 def tune(request: Request, listener: Listener) -> TuneResult | LadderResult:
     if isinstance(baseline := read_baseline(request, listener), ConfigBaseline):
         path, failures = tune_config(request, baseline, listener)
-        return TuneResult(read_any_run(path), failures)
+        return TuneResult(read_whole(path), failures)
+    if request.hardware.other_servers:
+        path, failures = tune_builds(request, baseline, listener)
+        return TuneResult(read_whole(path), failures)
     if request.ladder.is_asked_for:
         return ladder(request, baseline, listener)
     with new_run(request, baseline, listener) as (run, jobs, deadline):
@@ -88,6 +91,8 @@ def dry_run(request: Request, listener: Listener) -> DryRun:
     """Plan a run, without starting a server or writing a file."""
     if isinstance(baseline := read_baseline(request, listener), ConfigBaseline):
         inspections, skipped = inspect_config(request, baseline, listener)
+    elif request.hardware.other_servers:
+        inspections, skipped = inspect_builds(request, baseline, listener), {}
     else:
         inspections, skipped = [inspect_request(request, baseline, listener)], {}
     plans = [plan for each in inspections for plan in _plans(each, request.running, listener)]

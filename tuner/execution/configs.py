@@ -7,14 +7,13 @@ from pathlib import Path
 
 from tuner.engines import default_engine
 from tuner.errors import BadInput, TuneError
-from tuner.execution.run import tune_models
 from tuner.execution.start import (
     freed_hardware,
     jobs_of,
     new_folder,
     observed,
-    resumed_run,
     run_path,
+    tune_part,
 )
 from tuner.launches.flags import split_flags, words_of_flags
 from tuner.preparation.baselines import ConfigBaseline
@@ -27,7 +26,6 @@ from tuner.records.secrets import SECRET_NAME
 from tuner.report.page import write_report
 from tuner.store.config_run import ConfigRun, folder_name
 from tuner.store.files import write_record
-from tuner.store.folder import open_run
 from tuner.store.stored import CONFIG_MANIFEST
 
 
@@ -67,16 +65,7 @@ def tune_each(
     """Tune each model that has work left, and return the failures. None stops the others."""
     failures: dict[str, TuneError] = {}
     for stored, launch in zip_longest(config.runs, launches):
-        if not (more_trials or stored.unfinished_jobs()):
-            continue
-        try:
-            with open_run(stored.path) as folder:
-                resumed = resumed_run(folder, running, listener, launch, more_trials)
-                with resumed as (run, jobs, deadline):
-                    failures |= tune_models(replace(run, whole=config.path), jobs, deadline)
-                    write_report(folder.path, listener)
-        except TuneError as error:
-            failures[stored.manifest.jobs[0].name] = error
+        failures |= tune_part(config.path, stored, running, listener, launch, more_trials)
     write_report(config.path, listener)
     return failures
 
@@ -95,6 +84,11 @@ class _Entries:
             raise BadInput(
                 f"--ctx max is for one launch, and {source.config.path} has many.",
                 "Give --baseline one entry's command, or --model its file.",
+            )
+        if request.hardware.other_servers:
+            raise BadInput(
+                f"Builds are compared on one launch, and {source.config.path} has many.",
+                "Give one --server, or give --baseline one entry's command.",
             )
         self.source = source
         self.chosen = source.chosen(request.goal.only)

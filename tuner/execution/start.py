@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from tuner.engines import engine_of
-from tuner.errors import BadInput, RpcBusy
+from tuner.errors import BadInput, RpcBusy, TuneError
 from tuner.execution.baseline_server import observe, wait_for_user_to_stop
 from tuner.execution.pool import WorkerPool
 from tuner.execution.retry import recover_lost_trial
-from tuner.execution.run import ActiveRun, cluster, exclusive_hardware
+from tuner.execution.run import ActiveRun, cluster, exclusive_hardware, tune_models
 from tuner.launcher import launcher_for
 from tuner.launches.variables import launch_variables, with_withheld_values
 from tuner.preparation.baselines import Baseline
@@ -30,11 +30,13 @@ from tuner.preparation.options import GpuChoice, resolve_options
 from tuner.preparation.request import Request, RunningOptions
 from tuner.progress import Listener
 from tuner.records import JobSpec, Launch, Manifest
+from tuner.report.page import write_report
 from tuner.search.budget import elapsed_s, search_trials
 from tuner.search.job import TuningJob
 from tuner.services.systemctl import existing_service, stopped
 from tuner.store.files import default_run_path
-from tuner.store.folder import RunFolder, check_unused, create_run
+from tuner.store.folder import RunFolder, check_unused, create_run, open_run
+from tuner.store.stored import StoredRun
 
 
 @contextlib.contextmanager
@@ -143,7 +145,7 @@ def resumed_run(
     if not running.ray and any(trial.worker for trial in folder.current_trials()[-1:]):
         listener.say("Without --ray, the rest of the trials run here, one at a time.")
     pending = folder.manifest.jobs if more_trials else folder.unfinished_jobs()
-    environment, manifest = _same_environment(folder, pending, launch, listener)
+    environment, manifest = same_environment(folder, pending, launch, listener)
     with exclusive_hardware(environment, manifest, running, listener) as pool:
         recover_lost_trial(folder, listener)
         # A silent listener: the run warned of dropped knobs when it began.
@@ -159,7 +161,30 @@ def resumed_run(
         yield ActiveRun(environment, folder, listener, pool), jobs, time.monotonic() + left_s
 
 
-def _same_environment(
+def tune_part(
+    whole: Path,
+    part: StoredRun,
+    running: RunningOptions,
+    listener: Listener,
+    launch: Launch | None = None,
+    more_trials: int | None = None,
+) -> dict[str, TuneError]:
+    """Finish a run that is one of several in a folder, and return its failures by job."""
+    if not (more_trials or part.unfinished_jobs()):
+        return {}
+    try:
+        with (
+            open_run(part.path) as folder,
+            resumed_run(folder, running, listener, launch, more_trials) as (run, jobs, deadline),
+        ):
+            failures = tune_models(replace(run, whole=whole), jobs, deadline)
+            write_report(folder.path, listener)
+            return failures
+    except TuneError as error:
+        return {part.manifest.jobs[0].name: error}
+
+
+def same_environment(
     folder: RunFolder, pending: Sequence[JobSpec], launch: Launch | None, listener: Listener
 ) -> tuple[Environment, Manifest]:
     """Detect the environment, and refuse it if new trials could not be compared with the old."""

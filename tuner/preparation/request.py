@@ -23,6 +23,8 @@ class HardwareOptions:
 
     gpus: str = "all"
     server: str | None = None
+    other_servers: list[str] = field(default_factory=list)
+    """The builds to compare with `server`."""
     headroom_mib: int = 256
     vram_limit_mib: list[int] | None = None
     rpc: list[str] = field(default_factory=list)

@@ -158,6 +158,29 @@ class Final(_Comparison, _Validation, Result):
         return self.gain if self.verdict is Verdict.IMPROVED else None
 
 
+class ComparedBuild(Record):
+    """One build's FINAL in trials that alternated with the other builds'."""
+
+    folder: str
+    server: str
+    server_version: str
+    result: Result
+    gain: Gain | None = None
+    """With the next three, how it compares with the first build. That one has none."""
+    decode_gain: Gain | None = None
+    prefill_gain: Gain | None = None
+    changes: list[Change] = []
+
+
+class Builds(Record):
+    """builds.json: a run of one job on several builds, each of which has a run folder inside it."""
+
+    version: int = FORMAT_VERSION
+    folders: list[str]
+    compared: list[ComparedBuild] = []
+    """Empty until the comparison has ended."""
+
+
 class Warnings(Record):
     """warnings.json: what tune warned of while it worked on the latest round."""
 

@@ -37,6 +37,7 @@ class Phase(StrEnum):
     VALIDATE = "validate"
     CONFIRM = "confirm"
     RUNG = "rung"
+    COMPARE = "compare"
 
 
 class Label:

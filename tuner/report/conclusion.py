@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tuner import system
 from tuner.records import Change, Drift, Final, JobSpec, Phase, RunSettings, Trial, Verdict
-from tuner.report.phrases import WIDEST_RATIO, allowance, in_flags, percent, score_text
+from tuner.report.phrases import WIDEST_RATIO, allowance, gains_text, in_flags, score_text
 from tuner.search.budget import elapsed_s, search_trials
 from tuner.stats import scatter
 from tuner.store.config_run import ConfigRun
@@ -103,12 +103,7 @@ def _verdict(
 
 
 def _gains(final: Final) -> str:
-    gains = {final.objective.value: final.gain}
-    if final.decode_gain and final.prefill_gain:
-        gains |= {"decode": final.decode_gain, "prefill": final.prefill_gain}
-    figures = ", ".join(f"{name} {percent(gain)}" for name, gain in gains.items() if gain)
-    pairs = plural(final.gain.pairs if final.gain else 0, "pair")
-    return f"{figures}. The ranges are 95% intervals of the speed, from {pairs} of trials."
+    return gains_text(final.objective, final.gain, final.decode_gain, final.prefill_gain)
 
 
 def _doubt(settings: RunSettings, trials: Sequence[Trial], final: Final) -> str | None:

@@ -16,12 +16,14 @@ from tuner.errors import BadInput
 from tuner.progress import Listener
 from tuner.records import Bench, Status, Warnings
 from tuner.report import bench, charts, ladder, phrases
+from tuner.report.builds import BuildsComparison, server_of
 from tuner.report.charts import Chart
 from tuner.report.effects import KnobEffects, by_configuration, knob_effects, tie_width
 from tuner.report.logs import read_log
 from tuner.report.quantizations import Quantizations, quantizations_of, speed_alone_note
 from tuner.report.subjects import Row, Tuning, row_of, tunings_of_log, tunings_of_run
-from tuner.store.config_run import read_any_run
+from tuner.store.builds_run import read_builds
+from tuner.store.config_run import ConfigRun, read_any_run
 from tuner.store.files import read_record, replace_file, write_record
 from tuner.store.stored import BENCH, JOURNAL, MANIFEST, WARNINGS, StoredRun, read_warnings
 
@@ -98,13 +100,19 @@ class _Page:
     views: list[View] = field(default_factory=list)
     ladders: list[tuple[StoredRun, dict[str, str]]] = field(default_factory=list)
     benches: list[Bench] = field(default_factory=list)
+    comparisons: list[BuildsComparison] = field(default_factory=list)
     quantizations: list[Quantizations] = field(default_factory=list)
     model_notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def add_run(self, folder: Path) -> None:
-        whole = read_any_run(folder)
         self.warnings += read_warnings(folder)
+        if builds := read_builds(folder):
+            self.comparisons += [BuildsComparison(builds)] if builds.manifest.compared else []
+        for whole in builds.runs if builds else [read_any_run(folder)]:
+            self._add_whole(whole)
+
+    def _add_whole(self, whole: StoredRun | ConfigRun) -> None:
         for run in whole.runs:
             commands = {f.model: served(f, run.manifest).shell_line() for f in run.finals()}
             if run.manifest.is_ladder:
@@ -129,7 +137,7 @@ def environment() -> jinja2.Environment:
     templates.filters |= {"bench_cells": bench.cells, "ladder_cells": ladder.cells, "row": row_of}
     templates.filters |= {"unbroken": _unbroken, "flag": default_engine().flag_of}
     templates.globals |= {"bench": bench, "ladder": ladder, "phrases": phrases}
-    templates.globals |= {"plots": charts, "version": __version__}
+    templates.globals |= {"plots": charts, "version": __version__, "server_of": server_of}
     return templates
 
 

@@ -123,6 +123,18 @@ def percent(gain: Gain) -> str:
     return f"{gain.ratio - 1:+.1%} ({gain.low - 1:+.1%} to {gain.high - 1:+.1%})"
 
 
+def gains_text(
+    objective: Objective, own: Gain | None, decode: Gain | None, prefill: Gain | None
+) -> str:
+    """Return the gains, with the objective's first, and a sentence on their intervals."""
+    gains = {objective.value: own}
+    if decode and prefill:
+        gains |= {"decode": decode, "prefill": prefill}
+    figures = ", ".join(f"{name} {percent(gain)}" for name, gain in gains.items() if gain)
+    pairs = plural(own.pairs if own else 0, "pair")
+    return f"{figures}. The ranges are 95% intervals of the speed, from {pairs} of trials."
+
+
 def figure(value: float | None, digits: int = 1) -> str:
     """Return a number as text, or a dash if the number is unknown."""
     return "-" if value is None else f"{value:.{digits}f}"

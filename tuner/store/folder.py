@@ -25,9 +25,9 @@ from tuner.store.files import (
 from tuner.store.results import ResultsLog
 from tuner.store.stored import (
     CHECK_TEXT,
-    CONFIG_MANIFEST,
     JOURNAL,
     MANIFEST,
+    MANIFESTS,
     PROMPTS,
     StoredRun,
     read_manifest,
@@ -162,7 +162,7 @@ def check_unused(path: Path) -> None:
         occupied = path.exists() and any(entry.name != _LOCK for entry in path.iterdir())
     except OSError as error:
         raise _unwritable(path, error) from error
-    if (path / MANIFEST).exists() or (path / CONFIG_MANIFEST).exists():
+    if any((path / name).exists() for name in MANIFESTS):
         raise BadInput(
             f"{path} already holds a run.",
             f"Choose another --out, or carry on with {command_line_for('resume', path)}",

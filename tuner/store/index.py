@@ -9,9 +9,17 @@ from pathlib import Path
 from platformdirs import user_state_path
 
 from tuner.errors import BadInput
+from tuner.store.builds_run import BuildsRun, read_builds
 from tuner.store.config_run import ConfigRun, read_any_run
 from tuner.store.files import RUNS
-from tuner.store.stored import CONFIG_MANIFEST, MANIFEST, StoredRun
+from tuner.store.stored import MANIFEST, MANIFESTS, StoredRun
+
+AnyRun = StoredRun | ConfigRun | BuildsRun
+
+
+def read_whole(path: Path) -> AnyRun:
+    """Return a view of a run folder, even of one that compares builds."""
+    return read_builds(path) or read_any_run(path)
 
 
 def remember(run: Path) -> None:
@@ -22,19 +30,18 @@ def remember(run: Path) -> None:
         (_index() / hashlib.sha256(name).hexdigest()).write_bytes(name)
 
 
-def known_runs() -> tuple[list[StoredRun | ConfigRun], list[BadInput]]:
+def known_runs() -> tuple[list[AnyRun], list[BadInput]]:
     """Return the noted runs and those in ./runs, oldest first, and why any cannot be read."""
     noted = (Path(os.fsdecode(entry.read_bytes())) for entry in _index().glob("*"))
     runs, faults, here = [], [], Path.cwd()
     for path in sorted({path.resolve() for path in (*noted, *RUNS.glob("*"))}):
-        if any(os.access(path / name, os.F_OK) for name in (MANIFEST, CONFIG_MANIFEST)):
+        if any(os.access(path / name, os.F_OK) for name in MANIFESTS):
+            shown = path.relative_to(here) if path.is_relative_to(here) else path
             try:
-                runs.append(
-                    read_any_run(path.relative_to(here) if path.is_relative_to(here) else path)
-                )
+                runs.append(read_whole(shown))
             except BadInput as fault:
                 faults.append(fault)
-    parts = {part.path for run in runs if isinstance(run, ConfigRun) for part in run.runs}
+    parts = {part.path for run in runs if not isinstance(run, StoredRun) for part in run.runs}
     return sorted((run for run in runs if run.path not in parts), key=_began), faults
 
 
@@ -51,11 +58,11 @@ def latest_run() -> Path:
     return runs[-1].path
 
 
-def _began(run: StoredRun | ConfigRun) -> tuple[datetime, float]:
+def _began(run: AnyRun) -> tuple[datetime, float]:
     """Return when a run began. That is kept to the second, so the file's time breaks a tie."""
     first = run.runs[0]
     return datetime.fromisoformat(first.manifest.created), (first.path / MANIFEST).stat().st_mtime
 
 
 def _index() -> Path:
-    return user_state_path("llama-launch-tuner") / "runs"
+    return user_state_path("llama-launch-tuner", appauthor=False) / "runs"

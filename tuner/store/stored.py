@@ -1,6 +1,7 @@
 """Reading a run folder. Nothing is locked or written, so a live run can be read safely."""
 
 import json
+import os
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -27,7 +28,9 @@ from tuner.units import format_count
 
 MANIFEST = "run.json"
 CONFIG_MANIFEST = "models.json"
+BUILDS_MANIFEST = "builds.json"
 JOURNAL = "trials.jsonl"
+MANIFESTS = (MANIFEST, CONFIG_MANIFEST, BUILDS_MANIFEST)
 PROMPTS = "prompts.jsonl"
 CHECK_TEXT = "check.txt"
 BENCH = "bench.json"
@@ -39,7 +42,7 @@ _SLOWER_HOST_FACTOR = 0.95
 def is_record_of_a_run(path: Path) -> bool:
     """Return True if the path names a file that a run is resumed or retuned from."""
     is_source = any(map(path.match, _SOURCES)) and path.with_name(MANIFEST).exists()
-    lists_runs = path.name == CONFIG_MANIFEST and any(path.parent.glob(f"*/{MANIFEST}"))
+    lists_runs = path.name in MANIFESTS[1:] and any(path.parent.glob(f"*/{MANIFEST}"))
     return path.exists() and (is_source or lists_runs)
 
 
@@ -206,6 +209,11 @@ def read_run(path: Path) -> StoredRun:
 
 
 def read_manifest(path: Path) -> Manifest:
+    if os.access(path / BUILDS_MANIFEST, os.F_OK):
+        raise BadInput(
+            f"{path} compares several builds, each of which has a run of its own.",
+            f"Name one of those, such as {path / 'build-1'}.",
+        )
     try:
         fields = json.loads((path / MANIFEST).read_bytes())
         if fields["version"] > FORMAT_VERSION:

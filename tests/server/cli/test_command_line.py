@@ -22,7 +22,6 @@ from tuner.cli.main import main
         (["--gpu", "0"], "Did you mean --gpus"),
         (["-ngl", "99"], "go after --"),
         (["--server", "{folder}"], "There is no llama-server in"),
-        (["--server", "{folder}"], "--server is given twice. A run has one, so only"),
         (["--server", "{model}"], "chmod +x"),
         (["--server", "/bin/true"], "is not a llama-server"),
         (["--server", "/bin/false"], "did not work"),

@@ -78,6 +78,8 @@ def test_the_run_folder_and_json_have_the_documented_form(server, tiny_model, tm
         "failures": [],
         "skipped": {},
         "rows": results,
+        "quantizations": [],
+        "builds": [],
     }
     assert all(list(result)[:9] == [*REFERENCE_KEYS, "gpu_only"] for result in results)
     assert [result["label"] == "FINAL" for result in results].index(True) == len(results) - 1
