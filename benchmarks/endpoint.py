@@ -49,16 +49,19 @@ def benchys(program, url, book_url, folder):
     return result["pp_throughput"]["mean"], result["tg_throughput"]["mean"]
 
 
-def main(server, benchy, folder):
-    port, log = free_port(), folder / "server.log"
-    url = f"http://{LOOPBACK}:{port}"
-    # llama-benchy would download a book to cut its prompts from.
+def serve_book(folder):
+    """Return the URL of a text on loopback. llama-benchy would download one for its prompts."""
     (folder / "book.txt").write_text(check_text() * 20)
     library = ThreadingHTTPServer(
         (LOOPBACK, 0), partial(SimpleHTTPRequestHandler, directory=folder)
     )
     Thread(target=library.serve_forever, daemon=True).start()
-    book_url = f"http://{LOOPBACK}:{library.server_port}/book.txt"
+    return f"http://{LOOPBACK}:{library.server_port}/book.txt"
+
+
+def main(server, benchy, folder):
+    port, log, book_url = free_port(), folder / "server.log", serve_book(folder)
+    url = f"http://{LOOPBACK}:{port}"
     argv = [server, "-m", provide_demo_model(Listener()), "-c", 2048, "-np", 1, "--ignore-eos"]
     with (
         log.open("w") as output,

@@ -6,7 +6,7 @@ import subprocess
 
 from support.command import run_tune
 from support.servers import conda_server
-from support.source_build import real_moe
+from support.source_build import real_moe, source_server
 
 KINDS = ("Q8_0", "Q4_0", "Q2_K")
 
@@ -15,9 +15,9 @@ def by_tune(run):
     """Return tune's rows for the kinds, and the name of the file that it recommends."""
     models = [word for kind in KINDS for word in ("--model", real_moe(kind))]
     done = run_tune(
-        *(*models, "--reference", real_moe("F16"), "--server", conda_server("9222"), "--out", run),
+        *(*models, "--reference", real_moe("F16"), "--server", source_server(), "--out", run),
         *("--gpus", "none", "--ctx", 256, "--prompt-tokens", 64, "--gen-tokens", 16),
-        *("--trials", 0, "--max-kl", 0.1, "--json"),
+        *("--trials", 0, "--time", "1s", "--json"),
         timeout_s=1800,
     )
     (group,) = json.loads(done.stdout)["quantizations"]

@@ -11,4 +11,4 @@ def test_coarser_files_diverge_further_by_as_much_as_llama_perplexity_says(tmp_p
     ours = [file["kl"] for file in files]
     assert 0 < ours[0] < ours[1] < ours[2]
     theirs = [kl for kl, _, _ in by_llama_perplexity(tmp_path / "run")]
-    assert ours == pytest.approx(theirs, rel=0.35, abs=0.002)
+    assert ours == pytest.approx(theirs, rel=0.2, abs=0.002)

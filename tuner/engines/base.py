@@ -429,7 +429,7 @@ class Engine(Protocol):
     def affects_server(self, variable: str) -> bool: ...
 
     def is_tuned(self, flag: str, options: Options) -> bool:
-        """Return True if a search may add, change or remove the flag."""
+        """Return True if any search may add, change or remove the flag."""
 
     def is_decided_by_final(self, flag: str, options: Options) -> bool:
         """Return True if tune sets or searches the flag, so that its absence was measured too."""

@@ -201,7 +201,9 @@ def _baseline_model(facts: LaunchFacts) -> Path:
 def _tuned(engine: Engine, words: Sequence[str], options: Options) -> list[str]:
     """Return those of the flags that are knobs."""
     flags = split_flags(words, options)
-    return words_of_flags(flag for flag in flags if engine.is_tuned(flag.name, options))
+    built_in = {flag for spec in engine.KNOBS.specs.values() for flag in spec.flags}
+    tuned = (flag for flag in flags if flag.name in built_in or engine.is_tuned(flag.name, options))
+    return words_of_flags(tuned)
 
 
 def _name_flags(engine: Engine, baseline: Baseline, facts: LaunchFacts, model: Model) -> list[str]:

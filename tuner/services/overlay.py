@@ -205,7 +205,7 @@ def _check_nothing_is_lost(
     """
     covered = {
         *measured.measured,
-        *(knob.flag for knob in knobs.values()),
+        *engine.KNOBS.own_flags(knobs),
         *engine.SERVING.unit_owned,
     }
     lost = [

@@ -111,14 +111,13 @@ class _Entry:
         model = engine.read_model(facts.model or Path(self._job.path))
         if str(model.path) != self._job.path or (facts.total_ctx, facts.slots) not in sizes:
             raise Unmergeable("its model, context or slots have changed since it was tuned")
-        knobs = self._run.knobs(self._job, engine.KNOBS).values()
-        flags = [knob.flag for knob in knobs if knob.flag]
+        knobs = self._run.knobs(self._job, engine.KNOBS)
         change, others = engine.flag_change(
-            facts.words, self._flags(command), flags, model, options
+            facts.words, self._flags(command), engine.KNOBS.own_flags(knobs), model, options
         )
         # The variable of a built-in knob that no trial has set is left as the user has it.
         tried = {name for trial in self._run.trials for name in trial.params}
-        stated = [knob for knob in knobs if knob.is_own or knob.name in tried]
+        stated = [knob for knob in knobs.values() if knob.is_own or knob.name in tried]
         names = filter(None, map(engine.KNOBS.variable_of, stated))
         variables = {name: self._final.env.get(name) for name in names}
         if unset := [name for name in variables if variables[name] is None and name in command.env]:

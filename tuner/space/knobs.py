@@ -133,6 +133,8 @@ class KnobSpec:
     """The environment variable that a knob without flags sets. Unset, it is as the user has it."""
     offered: Callable[[SpaceContext], bool] | None = None
     """Where a preset varies the knob, if not wherever it applies. Elsewhere the user's stays."""
+    is_users: bool = False
+    """Whether a service keeps its own flag for this, unless the run had it as a knob."""
 
     @property
     def is_switch(self) -> bool:
@@ -172,6 +174,12 @@ class KnobTable:
         """Return the environment variable that a knob sets, whether built in or the user's own."""
         spec = None if knob.is_own else self.specs.get(knob.name)
         return spec.variable if spec else knob.env
+
+    def own_flags(self, knobs: Knobs) -> set[str]:
+        """Return the flags that FINAL decides only because the run had these knobs."""
+        specs = (self.specs[name] for name in knobs.keys() & self.specs.keys())
+        built_in = {flag for spec in specs if spec.is_users for flag in spec.flags}
+        return built_in | {knob.flag for knob in knobs.values() if knob.flag}
 
     def is_list(self, name: str) -> bool:
         return name in self.specs and self.specs[name].is_list

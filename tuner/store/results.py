@@ -30,7 +30,7 @@ def summarise(trials: Sequence[Trial], label: str) -> Result:
         gpu_only=first.gpu_only,
         prefill_tps=_mean(trial.prefill_tps for trial in timed),
         ttft_s=_mean((trial.ttft_s for trial in answered), digits=3),
-        turn_s=_mean((trial.turn_s for trial in answered), digits=4),
+        turn_s=_mean((trial.turn_s for trial in answered), digits=3),
         throughput_tps=_mean(trial.throughput_tps for trial in timed),
         tps_by_kind={
             kind: round(fmean(s.decode_tps for s in samples if s.kind == kind), 2) for kind in kinds

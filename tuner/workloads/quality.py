@@ -28,14 +28,19 @@ _SIDE_ON_CPU, _SIDE_ON_GPU = 448, 2048
 """The test image's largest side. A large image can exhaust a GPU, but on a CPU is only slow."""
 
 
-def probe(requests: Requests, text: Sequence[int], positions: int = POSITIONS) -> Probe:
+def probe(
+    requests: Requests,
+    text: Sequence[int],
+    positions: int = POSITIONS,
+    top_tokens: int = _TOP_TOKENS,
+) -> Probe:
     """Return the next-token distribution at each of the text's last positions.
 
     The text is fixed, because generated texts diverge at the first near-tie.
     """
     first = max(1, len(text) - positions + 1)
     asks = [
-        CompletionRequest(text[:end], 1, reuse_cache=end > first, top_tokens=_TOP_TOKENS)
+        CompletionRequest(text[:end], 1, reuse_cache=end > first, top_tokens=top_tokens)
         for end in range(first, len(text) + 1)
     ]
     distributions = [requests.generate(ask, Stage.CHECK).top_logprobs for ask in asks]

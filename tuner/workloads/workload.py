@@ -32,6 +32,8 @@ CLEAR_GAP = 0.15
 _STEADY_SPREAD = 0.02
 _MAX_SEEDS = 3
 _IMAGE_ANSWER_TOKENS = 32
+_TOP_OF_A_YARDSTICK, _TOP_OF_A_QUANTIZATION = 256, 1024
+"""With only the top 32, a coarse file's divergence reads a third too low. The first are saved."""
 
 
 class Workload:
@@ -122,7 +124,8 @@ class Workload:
         These are the positions that llama-perplexity scores in a chunk of that length.
         """
         text = like.text if like else self._maker.beginning(self._check_text, tokens)[:-1]
-        return quality.probe(self._requests, text, len(text) // 2)
+        top_tokens = _TOP_OF_A_QUANTIZATION if like else _TOP_OF_A_YARDSTICK
+        return quality.probe(self._requests, text, len(text) // 2, top_tokens)
 
     def check_generation(self, tokens: int, reference: Fluency | None) -> int:
         """Look for garbage in an answer to the check's prompt, and return the answer's length."""

@@ -20,7 +20,7 @@ def test_the_header_agrees_with_the_gguf_package(tmp_path):
         t.name: (tuple(t.shape), t.n_bytes) for t in theirs.tensors
     }
     fields = {name: field for name, field in theirs.fields.items() if "GGUF." not in name}
-    assert ours.metadata == {
+    assert ours.metadata | {"tokenizer.ggml.tokens": None} == {
         name: None if len(field.types) > 1 else field.contents() for name, field in fields.items()
     }
 

@@ -99,4 +99,6 @@ def test_a_bare_logs_settings_are_shown_whole(tmp_path):
     (log := tmp_path / "log.json").write_text(json.dumps([entry]))
     main(["report", str(log), "--output", str(report := tmp_path / "report.html")])
 
-    assert f"env GGML_CUDA_P2P=1 {' '.join(command)}" in report.read_text()
+    assert f"env GGML_CUDA_P2P=1 {' '.join(command)}" in re.sub(
+        "</?span.*?>", "", report.read_text()
+    )

@@ -78,4 +78,5 @@ def test_other_models_are_compared_on_speed_alone_and_told_so(tune, tiny_model, 
     assert "has another vocabulary than tiny" in refusal
     for text in (done.stdout, (tmp_path / "run" / "report.html").read_text()):
         assert "do not share a vocabulary are compared on speed alone" in text
+    assert "FINAL of each model" in done.stdout
     assert not any(trial["label"] == "yardstick" for trial in trials_in(tmp_path / "run"))

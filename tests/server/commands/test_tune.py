@@ -138,7 +138,7 @@ def test_each_model_gets_a_final_and_a_broken_one_loses_nothing(server, tiny_mod
         "final-split.json",
     ]
     assert "missing tensor 'blk.3.attn_q.weight'" in done.stderr
-    assert "FINAL of each model" in done.stdout
+    assert "Divergence from" in done.stdout
     assert answer_of(printed_command(done.stdout))["tokens_predicted"] == 8
 
 

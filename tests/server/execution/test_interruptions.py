@@ -53,7 +53,7 @@ def test_a_signal_leaves_no_server_and_resume_repeats_no_trial(rig, signal_numbe
     assert f"tune resume {rig.run}" in stderr
     before = trials_in(rig.run)
     assert searched(rig) == [(256, "ok")]
-    assert "ub=256" in (rig.run / "report.html").read_text()
+    assert "-ub 256" in (rig.run / "report.html").read_text()
 
     (rig.folder / "space.yaml").unlink()
     rig.resume()
@@ -66,7 +66,8 @@ def test_sigkill_leaves_no_server_even_behind_a_wrapper_script(rig):
     wrapper = rig.folder / "wrapper"
     wrapper.write_text(f'#!/bin/sh\n"{rig.server}" "$@"\nexit $?\n')
     wrapper.chmod(0o755)
-    stop_at_third_trial(rig, signal.SIGKILL, "--server", wrapper)
+    rig.server = wrapper
+    stop_at_third_trial(rig, signal.SIGKILL)
 
     assert "It runs again" in rig.resume().stderr
     assert searched(rig) == [(256, "ok"), (128, "ok")]

@@ -53,7 +53,7 @@ def test_a_cluster_lends_its_like_gpus_and_names_the_rest(network, tmp_path):
         done = network.run_tune(rig.arguments(*more), env)
 
     assert "A worker on b is left out: it has NVIDIA GeForce RTX 4090." in done.stderr
-    trials = trials_in(rig.run)
+    trials = [trial for trial in trials_in(rig.run) if trial["label"] != "yardstick"]
     logs = {t["worker"]: (rig.run / "logs" / f"{t['id']:04}.log").read_text() for t in trials}
     masks = {(name, re.search("CUDA_VISIBLE_DEVICES=(\\S+)", log)[1]) for name, log in logs.items()}
     names = ("a:0", "a:1", "b:2")
@@ -73,7 +73,7 @@ def test_nothing_is_left_or_lost_when_an_actor_and_then_the_driver_is_killed(net
     wrapper = rig.folder / "wrapper"
     wrapper.write_text(f'#!/bin/sh\n"{rig.server}" "$@"\nexit $?\n')
     wrapper.chmod(0o755)
-    more = ["--gpus", 0, "--space", rig.space(KNOBS), "--server", wrapper, "--ray", "local"]
+    rig.server, more = wrapper, ["--gpus", 0, "--space", rig.space(KNOBS), "--ray", "local"]
 
     def hanging(count):
         def pids():

@@ -140,9 +140,11 @@ def sort_fixed_flags(
 
 
 def is_tuned(flag: str, options: Options) -> bool:
-    """Return True if a search may add, change or remove the flag."""
+    """Return True if any search may add, change or remove the flag."""
+    if flag in _VALUED_KNOBS:
+        return not _VALUED_KNOBS[flag].is_users
     spellings = options[flag].flags if flag in options else ()
-    return flag in _VALUED_KNOBS or flag in _SWITCH_KNOBS or not _DRAFT_FLAGS.isdisjoint(spellings)
+    return flag in _SWITCH_KNOBS or not _DRAFT_FLAGS.isdisjoint(spellings)
 
 
 def is_switch_knob(flag: str) -> bool:
