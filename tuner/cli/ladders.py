@@ -2,7 +2,14 @@
 
 from argparse import Namespace
 
-from tuner.cli.output import DONE, FAILED, print_data, print_json, print_paragraphs
+from tuner.cli.output import (
+    DONE,
+    FAILED,
+    print_data,
+    print_json,
+    print_paragraphs,
+    terminal_columns,
+)
 from tuner.records import Ladder, Status
 from tuner.report.ladder import (
     by_model,
@@ -38,7 +45,11 @@ def print_ladder(run: StoredRun, arguments: Namespace) -> int:
     else:
         paragraphs = [*ladder_text(ladder), "\n".join(map(wrap, ladder_answers(run)))]
         for answer in answers:
-            paragraphs += [answer.served.printed(), str(answer.next_step)] if answer.served else []
+            paragraphs += (
+                [answer.served.printed(terminal_columns()), str(answer.next_step)]
+                if answer.served
+                else []
+            )
         print_paragraphs(paragraphs)
     if run.manifest.request.seeks_largest_ctx:
         return DONE if any(answer.served for answer in answers) else FAILED

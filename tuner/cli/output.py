@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -39,6 +40,11 @@ def write_line(stream: TextIO, text: str) -> None:
         print(printable(text) + "\n", end="", file=stream, flush=True)
     except OSError:  # The reader has gone. The run folder is the record, so the run goes on.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def terminal_columns() -> int | None:
+    """Return the width of stdout, or None if it is not a terminal."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
 def print_paragraphs(paragraphs: list[str]) -> None:

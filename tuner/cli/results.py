@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from tuner.cli.output import terminal_columns
 from tuner.commands.tune import TuneResult
 from tuner.engines import served
 from tuner.report.builds import BuildsComparison
@@ -57,7 +58,7 @@ def run_text(whole: AnyRun) -> list[str]:
             paragraphs += job_summary(run.manifest, job, run.trials_of(job), final)
             if final:
                 paragraphs += conclusion_text(conclusions[job.name])
-                paragraphs.append(served(final, run.manifest).printed())
+                paragraphs.append(served(final, run.manifest).printed(terminal_columns()))
     if isinstance(whole, BuildsRun):
         ending = BuildsComparison(whole).paragraphs() if whole.manifest.compared else []
         return [*paragraphs, *(["== Which build =="] if ending else []), *ending]

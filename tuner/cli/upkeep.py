@@ -12,6 +12,7 @@ from tuner.cli.output import (
     print_json,
     print_paragraphs,
     save,
+    terminal_columns,
 )
 from tuner.commands import nightly
 from tuner.commands.deploy import DeployRequest, deploy
@@ -60,7 +61,9 @@ def run_retune(arguments: Namespace) -> int:
         manifests = {job.name: run.manifest for run in runs for job in run.manifest.jobs}
         stale = (RetuneVerdict.UNCHANGED, RetuneVerdict.FAILED)
         new = [final for final in result.finals if result.verdicts[final.model] not in stale]
-        commands = [served(final, manifests[final.model]).printed() for final in new]
+        commands = [
+            served(final, manifests[final.model]).printed(terminal_columns()) for final in new
+        ]
         print_paragraphs(["\n".join(retune_summary(result)), *commands])
     return STATUS_OF_VERDICT.get(result.verdict, DONE)
 

@@ -1,5 +1,6 @@
 """FINAL as it is served: the measured command, with an address and logging put back."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +10,8 @@ from tuner import system
 from tuner.launches.flags import ServingFlags, split_flags, words_of_flags
 from tuner.records import Final, Launch
 from tuner.records.secrets import without_variables
+
+_SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^ ])+""")
 
 
 @dataclass(frozen=True)
@@ -90,9 +93,28 @@ class ServedCommand:
             return []
         return [f"It listens on {host} with no key. Give --api-key-file to require one."]
 
-    def printed(self) -> str:
-        """Return the paragraph of a result that gives FINAL's command."""
-        return "\n".join(["FINAL command:", self.shell_line(), *self.withheld_notes])
+    def printed(self, columns: int | None) -> str:
+        """Return the paragraph that gives FINAL's command: on one line, or within `columns`."""
+        line = self.shell_line()
+        command = _continued(line, columns) if columns and not system.WINDOWS else line
+        return "\n".join(["FINAL command:", command, *self.withheld_notes])
+
+
+def _continued(line: str, columns: int) -> str:
+    """Return a shell line broken before flags, in a way that can still be pasted."""
+    pieces: list[str] = []
+    for word in _SHELL_WORD.findall(line):
+        if pieces and pieces[-1].startswith("-") and not re.match("--?[A-Za-z]", word):
+            pieces[-1] += f" {word}"
+        else:
+            pieces.append(word)
+    lines = pieces[:1]
+    for piece in pieces[1:]:
+        if len(f"{lines[-1]} {piece} \\") <= columns:
+            lines[-1] += f" {piece}"
+        else:
+            lines.append(f"  {piece}")
+    return " \\\n".join(lines)
 
 
 def commented(text: str, mark: str = "#") -> str:

@@ -122,7 +122,7 @@ def _doubt(settings: RunSettings, trials: Sequence[Trial], final: Final) -> str 
         causes.append(f"other programs kept {busy:.1f} cores busy (stop them)")
     few = f"{plural(final.gain.pairs, 'pair')} of trials" if final.gain else "the trials"
     causes.append(f"{few} {'that --time allowed ' if is_late else ''}could not settle it")
-    return ", and ".join(causes)
+    return "; ".join(causes)
 
 
 def _rival_notes(trials: Sequence[Trial], final: Final) -> list[str]:
