@@ -59,12 +59,11 @@ def run_text(whole: AnyRun) -> list[str]:
             if final:
                 paragraphs += conclusion_text(conclusions[job.name])
                 paragraphs.append(served(final, run.manifest).printed(terminal_columns()))
-    if isinstance(whole, BuildsRun):
-        ending = BuildsComparison(whole).paragraphs() if whole.manifest.compared else []
-        return [*paragraphs, *(["== Which build =="] if ending else []), *ending]
+    if isinstance(whole, BuildsRun) and whole.manifest.compared:
+        return [*paragraphs, "== Which build ==", *BuildsComparison(whole).paragraphs()]
     if isinstance(whole, ConfigRun):
         paragraphs += skipped_text(whole.manifest.skipped)
-    else:
+    elif isinstance(whole, StoredRun):
         paragraphs += models_text(whole)
         if picks := [group.recommended for group in quantizations_of(whole) if group.recommended]:
             next_steps = {pick.job.name: next_steps[pick.job.name] for pick in picks}

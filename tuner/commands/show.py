@@ -15,11 +15,12 @@ def show(path: Path) -> TuneResult | LadderResult:
     if (first := whole.runs[0]).manifest.is_ladder:
         return LadderResult(first)
     remedy = f"Unless it is still being tuned, carry on with {command_line_for('resume', path)}"
-    if isinstance(whole, BuildsRun) and not whole.manifest.compared:
-        return TuneResult(
-            whole, {path.name: TuneError("The builds have not been compared.", remedy)}
-        )
-    unfinished = (job.name for run in whole.runs for job in run.unfinished_jobs())
-    return TuneResult(
-        whole, {name: TuneError(f"{name} has no FINAL.", remedy) for name in unfinished}
-    )
+    causes = {
+        job.name: f"{job.name} has no FINAL." for r in whole.runs for job in r.unfinished_jobs()
+    }
+    if isinstance(whole, BuildsRun):
+        unfinished = (run.path.name for run in whole.runs if run.unfinished_jobs())
+        causes = {name: f"{name} has no FINAL." for name in unfinished}
+        if whole.awaits_comparison:
+            causes[path.name] = "The builds have not been compared."
+    return TuneResult(whole, {name: TuneError(cause, remedy) for name, cause in causes.items()})

@@ -30,7 +30,7 @@ from tuner.search.builds import Side, compare_builds
 from tuner.store.builds_run import BuildsRun
 from tuner.store.files import write_record
 from tuner.store.folder import open_run
-from tuner.store.stored import BUILDS_MANIFEST
+from tuner.store.stored import BUILDS_MANIFEST, StoredRun
 
 _COMPARING = 0.5
 """The time for the comparison, as a share of one build's part of --time."""
@@ -71,13 +71,13 @@ def tune_builds(
 def finish_builds(
     builds: BuildsRun, running: RunningOptions, listener: Listener, launches: Sequence[Launch] = ()
 ) -> dict[str, TuneError]:
-    """Tune each build that has no FINAL, then compare them all. Return the failures by build."""
-    failures = {}
-    for run, launch in zip_longest(builds.runs, launches):
+    """Tune each build that has no FINAL, then compare those that work. Return the failures."""
+    failures, parts = {}, list(zip_longest(builds.runs, launches))
+    for run, launch in parts:
         for error in tune_part(builds.path, run, running, listener, launch).values():
             failures[run.path.name] = TuneError(f"{run.path.name}: {error.cause}", error.remedy)
-    if not (failures or builds.manifest.compared):
-        _compare(builds, running, listener, launches)
+    if builds.awaits_comparison:
+        _compare(builds, [part for part in parts if part[0].finals()], running, listener)
     write_report(builds.path, listener)
     return failures
 
@@ -101,12 +101,15 @@ def _check_same_job(inspections: Sequence[Inspection]) -> None:
 
 
 def _compare(
-    builds: BuildsRun, running: RunningOptions, listener: Listener, launches: Sequence[Launch]
+    builds: BuildsRun,
+    parts: Sequence[tuple[StoredRun, Launch | None]],
+    running: RunningOptions,
+    listener: Listener,
 ) -> None:
     listener.say("The builds' FINALs now take turns.")
     with contextlib.ExitStack() as stack:
         sides: list[Side] = []
-        for stored, launch in zip_longest(builds.runs, launches):
+        for stored, launch in parts:
             folder = stack.enter_context(open_run(stored.path))
             spec, final = folder.chosen(None)
             environment, manifest = same_environment(folder, [spec], launch, listener)

@@ -62,7 +62,11 @@ class _RecordingExecutor(Executor):
         return min(self.seconds_left(), expected_s or math.inf)
 
     def _announce(self, trial: Trial) -> None:
-        self.listener.trial_finished(trial, Ranking(self.job, self.trials).leader)
+        """Report a trial, and the leader's median trial: its latest may have been unlucky."""
+        job, leader = self.job, Ranking(self.job, self.trials).leader
+        alike = [t for t in self.trials if leader and t.samples and job.is_same(t, leader)]
+        alike.sort(key=lambda each: each.score(job.settings.objective))
+        self.listener.trial_finished(trial, alike[len(alike) // 2] if alike else None)
 
 
 class LocalExecutor(_RecordingExecutor):

@@ -48,12 +48,12 @@ def _exportable(run: StoredRun, number: int) -> Trial:
     trial = next((trial for trial in run.trials if trial.id == number), None)
     if not trial:
         fault = f"{run.path} has no trial {number}."
-    elif trial not in run.current_trials():
-        fault = f"Trial {number} is not of the run's current round, and so may be of another build."
     elif trial.status is not Status.OK:
         fault = f"Trial {number} is not exported: it ended as {trial.status} ({trial.cause})."
     elif not trial.samples:
         fault = f"Trial {number} was not timed: it served only to check other trials' output."
+    elif trial not in run.current_trials():
+        fault = f"Trial {number} is not of the run's current round, and so may be of another build."
     else:
         return trial
     raise BadInput(fault, "Choose another from tune show.")

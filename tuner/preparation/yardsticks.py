@@ -12,6 +12,11 @@ def yardsticks(models: Mapping[str, Model], reference: Model | None) -> dict[str
 
     That is the reference, or without one, the largest of several files of the same model.
     """
+    if reference and all(each.fingerprint == reference.fingerprint for each in models.values()):
+        raise BadInput(
+            f"{reference.path} is both the model and --reference.",
+            "Give --reference a more precise file of the same model.",
+        )
     found = {}
     for name, model in models.items():
         alike = [each for each in models.values() if _kind(each) == _kind(model)]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tuner import system
 from tuner.records import Change, Drift, Final, JobSpec, Phase, RunSettings, Trial, Verdict
-from tuner.report.phrases import WIDEST_RATIO, allowance, gains_text, in_flags, score_text
+from tuner.report.phrases import WIDEST_RATIO, allowance, gains_text, in_flags, score_text, wrap
 from tuner.search.budget import elapsed_s, search_trials
 from tuner.stats import scatter
 from tuner.store.config_run import ConfigRun
@@ -33,7 +33,7 @@ class NextStep(NamedTuple):
     command: str
 
     def __str__(self) -> str:
-        return f"{self.purpose}:\n{self.command}"
+        return f"{wrap(self.purpose)}:\n{self.command}"
 
 
 @dataclass(frozen=True)

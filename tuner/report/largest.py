@@ -71,7 +71,8 @@ def largest_answers(run: StoredRun) -> list[LargestContext]:
         export = ["tune", "export", str(run.path), "--format", "shell"]
         export += ["--model", model] if len(ladder.settled) > 1 else []
         size = format_count(rung.ctx) if rung else "N"
-        purpose = f"To tune at this size, give --ctx {size} in place of max. To keep it as it is"
+        replaced = "--ctx max and --min-tps" if ladder.min_tps else "--ctx max"
+        purpose = f"To tune at this size, put --ctx {size} in place of {replaced}. To keep it as is"
         answers.append(
             LargestContext(
                 model=model,

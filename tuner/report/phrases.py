@@ -123,11 +123,16 @@ def percent(gain: Gain) -> str:
     return f"{gain.ratio - 1:+.1%} ({gain.low - 1:+.1%} to {gain.high - 1:+.1%})"
 
 
+def gain_name(objective: Objective) -> str:
+    """Return what a gain is of. A turn is shown as a time, so "turn +10%" would read as slower."""
+    return "turn speed" if objective is Objective.TURN else objective.value
+
+
 def gains_text(
     objective: Objective, own: Gain | None, decode: Gain | None, prefill: Gain | None
 ) -> str:
     """Return the gains, with the objective's first, and a sentence on their intervals."""
-    gains = {objective.value: own}
+    gains = {gain_name(objective): own}
     if decode and prefill:
         gains |= {"decode": decode, "prefill": prefill}
     figures = ", ".join(f"{name} {percent(gain)}" for name, gain in gains.items() if gain)
@@ -181,7 +186,7 @@ def _explain_verdict(verdict: RetuneVerdict, before: Final, now: Final) -> str:
         case RetuneVerdict.KEPT:
             return f"The current settings fit, answer correctly and were not beaten. {speeds}"
         case RetuneVerdict.IMPROVED if now.gain and now.prefill_gain:
-            gains = f"{now.objective} {percent(now.gain)}"
+            gains = f"{gain_name(now.objective)} {percent(now.gain)}"
             if now.objective is Objective.DECODE:
                 gains += f", prefill {percent(now.prefill_gain)}"
             return f"New settings beat the current ones on this build: {gains}. {speeds}"

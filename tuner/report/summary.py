@@ -48,8 +48,10 @@ def conclusion_text(conclusion: Conclusion) -> list[str]:
 
 def final_notes(manifest: Manifest, trials: Sequence[Trial], final: Final) -> list[str]:
     """Return notes on FINAL's output, its drafting and its fit in memory."""
+    retuned = "This is a retune, so its baseline is the settings that were current before it."
     workers = f"The fresh trials ran on {' '.join(sorted(final.workers))}."
     return [
+        *([retuned] if final.round > 1 else []),
         *([workers] if final.workers else []),
         *_turn_notes(manifest, trials, final),
         *_output_notes(manifest, trials, final),
@@ -211,6 +213,8 @@ def job_plan(
 ) -> list[str]:
     """Return a dry run's paragraphs: the model, the opening candidates, and those ruled out."""
     paragraphs = [f"{wrap(job_line(manifest, job))}\nModel: {description}"]
+    if job.yardstick:
+        paragraphs[0] += f"\nIts divergence is measured from {job.yardstick.path}"
     numbers = [gpu.number for gpu in manifest.hardware.gpus]
     if candidates := [preview for preview in previews if not preview.reason]:
         table = predictions(candidates, numbers, engine_of(manifest))

@@ -17,6 +17,11 @@ class BuildsRun:
         self.manifest = manifest
         self.runs = [read_run(path / Path(folder).name) for folder in manifest.folders]
 
+    @property
+    def awaits_comparison(self) -> bool:
+        """Whether at least two builds have a FINAL, and have not been compared."""
+        return not self.manifest.compared and sum(bool(run.finals()) for run in self.runs) > 1
+
 
 def read_builds(path: Path) -> BuildsRun | None:
     """Return a view of the folder, or None if it is not one that compares builds."""

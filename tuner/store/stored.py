@@ -193,11 +193,11 @@ class StoredRun:
         names = dict.fromkeys(job.model_name for job in jobs)
         contexts = dict.fromkeys(format_count(job.ctx) for job in jobs)
         cause = "several results" if several else "no result for that model and context"
-        return BadInput(
-            f"{self.path} has {cause}.",
-            did_you_mean(model or "", names.keys() - {model})
-            + f"Give --model one of {', '.join(names)}, and --ctx one of {', '.join(contexts)}.",
-        )
+        choices = f"Give --model one of {', '.join(names)}"
+        if self.manifest.is_ladder or not several:
+            choices += f", and --ctx one of {', '.join(contexts)}"
+        hint = did_you_mean(model or "", names.keys() - {model})
+        return BadInput(f"{self.path} has {cause}.", f"{hint}{choices}.")
 
 
 def read_warnings(folder: Path) -> list[str]:

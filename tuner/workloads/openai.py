@@ -296,7 +296,9 @@ def _error_message(body: dict[str, Any]) -> str:
 def _refusal(cause: str) -> Refused:
     if any(word in cause.lower() for word in _TOO_LONG_WORDS):
         return Refused(
-            cause, "Lower --prompt-tokens or --gen-tokens, or give the server more context."
+            cause,
+            "Lower --prompt-tokens, --gen-tokens or any --cached-tokens, "
+            "or give the server more context.",
         )
     return Refused(cause, "See the server's log.")
 

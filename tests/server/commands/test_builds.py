@@ -1,6 +1,7 @@
 """--server A --server B: two real builds, and two fake ones of which one is faster."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -70,12 +71,15 @@ def test_a_stopped_comparison_is_resumed(rig):
     assert trials_in(rig.run / "build-1")[: len(before)] == before
 
 
-def test_a_build_that_fails_costs_the_other_nothing(rig):
-    rig.configure(faults={"crashes_at_load": "faster-server"})
-    done = rig.tune(*second(rig), "--trials", 0, expect=1)
+def test_a_build_that_fails_costs_the_others_nothing(rig):
+    more = second(rig)
+    broken = shutil.copy(more[1], rig.folder / "broken-server")
+    rig.configure(faults={"crashes_at_load": "broken-server"})
+    done = rig.tune("--server", broken, *more, "--trials", 0, expect=1)
 
     assert "build-2: No configuration of model works" in done.stderr
-    assert done.stdout.count("FINAL command") == 1
+    assert "build-3 is faster" in done.stdout
+    assert "build-2 has no FINAL" in run_tune("show", expect=1).stderr
 
 
 def test_a_dry_run_plans_each_and_several_models_are_refused(rig, tiny_model):

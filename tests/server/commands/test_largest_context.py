@@ -153,4 +153,5 @@ def test_a_real_server_is_taken_to_the_end_of_its_context(server, tmp_path):
     )
 
     assert "The largest context that keeps 1 tok/s is 1k" in done.stdout
+    assert "in place of --ctx max and --min-tps" in " ".join(done.stdout.split())
     assert answer_of(printed_command(done.stdout))["tokens_predicted"] == 8

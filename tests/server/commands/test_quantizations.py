@@ -42,6 +42,10 @@ def test_each_file_is_measured_against_the_most_precise(tune, files, tiny_model,
     assert f"Recommended: {group['recommended']}." in done.stdout
     assert done.stdout.endswith(f"--model {group['recommended']}\n")
     assert "Which quantization" in (run / "report.html").read_text()
+    assert (
+        "was not timed"
+        in run_tune("export", run, "--trial", 1, "--format", "json", expect=2).stderr
+    )
     assert "Q4_0 [" in run_tune("export", run, "--format", "csv").stdout
 
 
@@ -73,6 +77,7 @@ def test_a_reference_that_cannot_load_costs_only_the_divergence(tune, files, tin
 def test_other_models_are_compared_on_speed_alone_and_told_so(tune, tiny_model, tmp_path):
     other = write_dense_model(tmp_path / "other.gguf")
     refusal = tune(tiny_model, more=["--reference", other], expect=2).stderr
+    assert "is both" in tune(tiny_model, more=["--reference", tiny_model], expect=2).stderr
     done = tune(tiny_model, other)
 
     assert "has another vocabulary than tiny" in refusal

@@ -24,7 +24,7 @@ _CAUSES = {
     "draftPMin": "Drafts now stop nearer to where their tokens begin to be rejected.",
     "moeCacheMib": "The experts that are used most are now read from a cache on the GPU.",
     "cacheRam": "A turn no longer waits as long for idle slots to be copied to RAM.",
-    "swaFull": "A turn goes back to its prefix more cheaply, between checkpoints and a full cache.",
+    "swaFull": "Returning to the end of the prefix now takes less copying and rereading.",
     "loadMode": "The way that the weights are held in RAM makes them quicker to read or to copy.",
     **dict.fromkeys(("devices", "splitMode", "tensorSplit"), _SPREAD),
 }
