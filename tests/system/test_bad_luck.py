@@ -10,6 +10,9 @@ import psutil
 
 from support.command import TUNE, final_in, read_lines, run_tune, running, trials_in, wait_until
 
+FEWEST_TRIALS = 8
+"""The baseline, a rival, the two references and two pairs. Noise can add more pairs."""
+
 
 class Disturbed:
     """A real run whose winner is beyond doubt, with a server that counts its boots."""
@@ -58,7 +61,7 @@ def test_one_crash_hang_or_pause_of_a_real_server_changes_nothing(
     calm = Disturbed(source_server, tiny_model, tmp_path / "calm")
     run_tune(*calm.arguments)
     assert calm.answer()[0] == "improved"
-    crash_at, hang_at = random.Random(1).sample(range(1, len(trials_in(calm.run)) + 1), 2)
+    crash_at, hang_at = random.Random(1).sample(range(1, FEWEST_TRIALS + 1), 2)
 
     dies_at_work = (
         "(until grep -q launch_slot /proc/$$/fd/1; do sleep .02; done; kill -SEGV $$) & :"

@@ -38,7 +38,7 @@ def test_a_real_gain_is_put_down_to_the_flag_that_brought_it(server, tiny_model,
     for text in (words(done.stdout), page_text(run)):
         assert "-ub 1 → 512" in text
         assert "A larger batch reads a prompt in fewer passes" in text
-        assert "Prefill is now limited by how fast the CPU computes" in text
+        assert "The limit now is how fast the CPU computes" in text
     script = run_tune(*shlex.split(done.stdout.splitlines()[-1])[1:]).stdout
     assert shlex.join(final_in(run)["command"]) in script
 

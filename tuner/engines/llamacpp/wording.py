@@ -88,7 +88,7 @@ class LlamaWording:
             part = part if objective is Objective.TURN else ""
             if costs.copies_share >= _NOTABLE:
                 return f"{part}Each batch waits for {in_ram} of weights to be copied to the GPU."
-            return f"{part}Prefill is now limited by how fast the {place} computes."
+            return f"{part}The limit now is how fast the {place} computes."
         if trial.estimate.gpus and costs.cpu_share >= _NOTABLE:
             return (
                 f"The limit now is the {in_ram} of the model that stays in system RAM. "
