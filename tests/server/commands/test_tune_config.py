@@ -112,3 +112,15 @@ def test_models_that_are_loaded_together_share_the_vram(swap):
     ((small,), (large,)) = (each["vram_limit_mib"] for each in settings)
     assert small < large
     assert RTX_4090.total_mib - 1024 < small + large <= RTX_4090.total_mib - 256
+
+
+def test_every_model_of_a_finished_config_is_searched_further(swap):
+    swap.space("ub: [128, 512]")
+    run_tune(*swap.words, env=swap.env)
+    swap.resume("--trials", 1)
+
+    searched = [
+        [trial["params"]["ub"] for trial in trials_in(run) if trial["phase"] == "search"]
+        for run in swap.run.glob("model-*")
+    ]
+    assert searched == [[512], [512]]

@@ -51,6 +51,17 @@ def test_a_model_that_cannot_go_back_needs_its_checkpoints(server, tmp_path, wri
     assert by_count[0]["cause"] == "a turn took only 0 of 1024 tokens from the prompt cache"
 
 
+def test_a_draft_model_drafts_in_warm_turns_and_fills_its_own_prefix(server, tiny_model, tmp_path):
+    run, more = tmp_path / "run", ["--draft", tiny_model, "--trials", 1, "--time", "25s"]
+    knobs = "specType: draft-simple, draftPMin: 0"
+    tune_on_cpu(server, tiny_model, run, *AGENT, *more, "--gen-tokens", 8, knobs=knobs)
+
+    first = trials_in(run)[0]
+    assert [sample["kind"] for sample in first["samples"]] == ["prose", "code", "chat"]
+    assert all(sample["drafted"] and sample["cached_tokens"] >= 1024 for sample in first["samples"])
+    assert "--slot-save-path" not in (run / "logs" / "0001.log").read_text().partition("\n")[0]
+
+
 def test_max_ttft_is_that_of_the_warm_turn(tmp_path):
     rig = Rig(tmp_path, Scenario(DENSE_8B, (RTX_3060,), ctx=8192), speed_up=10)
     rig.tune("--cached-tokens", "7k", "--max-ttft", 0.3, "--trials", 0, "--no-validate")
