@@ -47,8 +47,12 @@ def _effect(ranking: Ranking, name: str, baseline: Trial, final: Trial, weights:
 
 
 def _with_knob_of(job: TuningJob, params: Params, source: Params, name: str) -> Params | None:
-    """Return the params with one knob as `source` has it, unless that forces another to change."""
-    mixed = job.space.normalize({**params, name: source.get(name)})
-    if mixed is None or job.engine.wording.changes(params, mixed).keys() != {name}:
-        return None
-    return mixed
+    """Return the params with one knob as `source` has it, or None if that cannot run.
+
+    Knobs that must follow it come from `source` too, as a split follows the choice of GPUs.
+    """
+    space, changes = job.space, job.engine.wording.changes
+    alone = space.normalize({**params, name: source.get(name)})
+    names = changes(params, alone).keys() if alone else {name}
+    mixed = space.normalize({**params, **{each: source.get(each) for each in names}})
+    return mixed if mixed and names and names.isdisjoint(changes(mixed, source)) else None

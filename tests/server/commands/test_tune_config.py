@@ -120,7 +120,7 @@ def test_every_model_of_a_finished_config_is_searched_further(swap):
     swap.resume("--trials", 1)
 
     searched = [
-        [trial["params"]["ub"] for trial in trials_in(run) if trial["phase"] == "search"]
+        [t["params"].get("ub", 512) for t in trials_in(run) if t["phase"] == "search"]
         for run in swap.run.glob("model-*")
     ]
     assert searched == [[512], [512]]

@@ -8,7 +8,7 @@ from tuner.engines.llamacpp import solver
 from tuner.engines.llamacpp.command import Renderer, option_for
 from tuner.engines.llamacpp.footprint import gpu_usage_mib
 from tuner.engines.llamacpp.knobs import KNOBS, PLACEMENT_KNOBS, kv_bits
-from tuner.engines.llamacpp.memory import Memory
+from tuner.engines.llamacpp.memory import NO_PIPELINE, Memory
 from tuner.engines.llamacpp.speed import Speed
 from tuner.records import Change, Objective, Params, Trial, Value
 from tuner.units import format_mib, plural
@@ -17,15 +17,17 @@ _PLACING = (*PLACEMENT_KNOBS, "overrideTensor")
 _NOTABLE = 0.25
 """A part of a gain, or of a token's time, that is worth a sentence."""
 _SPREAD = "How the GPUs share the work, and how much they pass between them, suits them better."
+_EXPERT_CACHE = "Less of each token's time now goes on experts that the GPU's cache does not hold."
 _CAUSES = {
     "tb": "This many threads suit the reading of a prompt better, which is bound by compute.",
     "numa": "Threads now read more of the weights from their own NUMA node's memory.",
     "draftMax": "Drafts of this length waste less, between rejected tokens and extra passes.",
     "draftPMin": "Drafts now stop nearer to where their tokens begin to be rejected.",
-    "moeCacheMib": "The experts that are used most are now read from a cache on the GPU.",
     "cacheRam": "A turn no longer waits as long for idle slots to be copied to RAM.",
     "swaFull": "Returning to the end of the prefix now takes less copying and rereading.",
     "loadMode": "The way that the weights are held in RAM makes them quicker to read or to copy.",
+    "specType": "One pass over the weights now checks several drafted tokens.",
+    **dict.fromkeys(("moeCacheMib", "moeCacheCpuShare"), _EXPERT_CACHE),
     **dict.fromkeys(("devices", "splitMode", "tensorSplit"), _SPREAD),
 }
 
@@ -75,7 +77,12 @@ class LlamaWording:
         moved = self._moved_to_gpus(before, after)
         others = {name: share for name, share in shares.items() if not (moved and name in _PLACING)}
         notable = sorted((n for n in others if others[n] >= _NOTABLE), key=lambda n: -others[n])
-        sentences = [moved, *(self._cause(name, before, after) for name in notable)]
+        if NO_PIPELINE.items() <= after.params.items() - before.params.items():
+            moved = f"{moved or ''} -ot moves no tensor: it spares the GPUs a pipeline's copies."
+        sentences = [
+            moved and moved.strip(),
+            *(self._cause(name, before, after) for name in notable),
+        ]
         return list(dict.fromkeys(filter(None, sentences)))[:2]
 
     def limit(self, trial: Trial) -> str:
@@ -143,8 +150,8 @@ class LlamaWording:
                 freed_mib += mib
         if freed_mib < _NOTABLE * gained_mib:
             return f"The baseline left VRAM unused, which now holds {what}."
-        freeing = f"{' and '.join(savers)} freed {format_mib(freed_mib)}"
-        return f"{freeing}, which brought {what} back to the GPU."
+        listed = " and ".join(filter(None, [", ".join(savers[:-1]), savers[-1]]))
+        return f"{listed} freed {format_mib(freed_mib)}, which brought {what} back to the GPU."
 
     def _what_moved(self, before: Params, after: Params, mib: float) -> str:
         old, new = map(self.renderer.space.effect, (before, after))
@@ -178,6 +185,10 @@ class LlamaWording:
             return "The baseline had too few threads to keep the memory busy."
         if name == "ub" and int(str(new)) > int(str(old)):
             return "A larger batch reads a prompt in fewer passes over the weights."
+        if name == "devices" and len(str(new)) < len(str(old)):
+            return "The model now runs on fewer GPUs, so a token waits for fewer cards and hops."
+        if name == "specType" and not new:
+            return "The baseline's drafting cost more than its accepted tokens saved."
         if name == "specType" and (drafted := sum(sample.drafted for sample in after.samples)):
             accepted = sum(sample.accepted for sample in after.samples) / drafted
             return (
