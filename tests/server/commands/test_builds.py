@@ -59,9 +59,9 @@ def test_the_faster_build_is_named_and_its_run_can_be_exported(rig):
 
 
 def test_a_stopped_comparison_is_resumed(rig):
-    rig.configure(faults={"hangs_at_load": 8})
+    rig.configure(faults={"hangs_at_load": 10})
     with running([*TUNE, *rig.arguments(*second(rig), "--trials", 0)], rig.env) as process:
-        wait_until(lambda: len(rig.launches) == 8)
+        wait_until(lambda: len(rig.launches) == 10)
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 130
     assert "have not been compared" in run_tune("show", rig.run, expect=1).stderr

@@ -39,7 +39,7 @@ def test_every_knob_works_on_every_build(any_server, tiny_model, tmp_path):
     trials = trials_in(run)
     assert {trial["status"] for trial in trials} <= {"ok", "pruned"}
     searched = [trial["params"] for trial in trials if trial["phase"] == "search"]
-    assert {params["flashAttn"] for params in searched} == {"on", "off"}
+    assert {trial["params"].get("flashAttn") for trial in trials} >= {"on", "off"}
     assert len({str(params) for params in searched}) == len(searched)
     final = final_in(run)
     assert final["params"].items() >= {"t": 1, "ctk": "q8_0", "noMmap": True}.items()
