@@ -45,11 +45,8 @@ def print_ladder(run: StoredRun, arguments: Namespace) -> int:
     else:
         paragraphs = [*ladder_text(ladder), "\n".join(map(wrap, ladder_answers(run)))]
         for answer in answers:
-            paragraphs += (
-                [answer.served.printed(terminal_columns()), str(answer.next_step)]
-                if answer.served
-                else []
-            )
+            if answer.served:
+                paragraphs += [answer.served.printed(terminal_columns()), str(answer.next_step)]
         print_paragraphs(paragraphs)
     if run.manifest.request.seeks_largest_ctx:
         return DONE if any(answer.served for answer in answers) else FAILED

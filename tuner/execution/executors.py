@@ -63,8 +63,9 @@ class _RecordingExecutor(Executor):
 
     def _announce(self, trial: Trial) -> None:
         """Report a trial, and the leader's median trial: its latest may have been unlucky."""
-        job, leader = self.job, Ranking(self.job, self.trials).leader
-        alike = [t for t in self.trials if leader and t.samples and job.is_same(t, leader)]
+        job, trials = self.job, self.trials
+        leader = Ranking(job, trials).leader
+        alike = [t for t in trials if leader and t.samples and job.is_same(t, leader)]
         alike.sort(key=lambda each: each.score(job.settings.objective))
         self.listener.trial_finished(trial, alike[len(alike) // 2] if alike else None)
 

@@ -229,6 +229,11 @@ class Rung(Record):
     trial: int | None = None
     worker: str | None = None
 
+    @property
+    def has_unforeseen_failure(self) -> bool:
+        """Whether it failed in a way that neither memory nor a limit explains."""
+        return self.status not in (Status.OK, Status.OOM, Status.OVER_LIMIT)
+
     def meets(self, min_tps: float | None) -> bool:
         """Return True if it worked, and kept `min_tps` or without that, stayed on the GPUs."""
         is_enough = (self.decode_tps or 0) >= min_tps if min_tps else self.placement == "GPU"

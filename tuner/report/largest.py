@@ -36,7 +36,7 @@ class LargestContext:
         if not (rung := self.rung):
             other = "a lower --min-tps" if self.min_tps else "--min-tps X, which allows offloading"
             remedy = f"Try a smaller quantization, or {other}."
-            if self.above and self.above.status not in (Status.OK, Status.OOM, Status.OVER_LIMIT):
+            if self.above and self.above.has_unforeseen_failure:
                 remedy = "See that trial's log, in the run's folder."
             return f"{self.model}: No context {does}. Even {self._cost()} {remedy}"
         answer = (

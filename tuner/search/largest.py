@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tuner.progress import Listener
-from tuner.records import Ladder, Rung, Status, Trial
+from tuner.records import Ladder, Rung, Trial
 from tuner.search.job import TuningJob
 from tuner.search.ladder import first_plan
 from tuner.units import format_count
@@ -50,7 +50,7 @@ def next_context(job: TuningJob, ladder: Ladder, trials: Sequence[Trial]) -> int
     if (good and good.ctx == most) or (bad and bad.ctx <= low):
         return None
     high = max(low, _step_down(bad.ctx)) if bad else most
-    is_unforeseen = bad and bad.status not in (Status.OK, Status.OOM, Status.OVER_LIMIT)
+    is_unforeseen = bad and bad.has_unforeseen_failure
     if is_unforeseen and not good:  # It may fail at any size, which the smallest shows soonest.
         return low
     if bad and (is_unforeseen or len(rows) >= _GUESSES):

@@ -3,10 +3,8 @@
 import os
 from pathlib import Path
 
-from tuner.errors import BadInput
-from tuner.records import FORMAT_VERSION, Builds
-from tuner.store.files import read_record
-from tuner.store.stored import BUILDS_MANIFEST, read_run
+from tuner.records import Builds
+from tuner.store.stored import BUILDS_MANIFEST, read_listing, read_run
 
 
 class BuildsRun:
@@ -27,8 +25,4 @@ def read_builds(path: Path) -> BuildsRun | None:
     """Return a view of the folder, or None if it is not one that compares builds."""
     if not os.access(path / BUILDS_MANIFEST, os.F_OK):
         return None
-    if not (manifest := read_record(path / BUILDS_MANIFEST, Builds)):
-        raise BadInput(f"{path / BUILDS_MANIFEST} is damaged.", "Restore it, or start a new run.")
-    if manifest.version > FORMAT_VERSION:
-        raise BadInput(f"{path} was written by a newer tune.", "Upgrade tune to open it.")
-    return BuildsRun(path, manifest)
+    return BuildsRun(path, read_listing(path / BUILDS_MANIFEST, Builds))

@@ -5,9 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from tuner.errors import BadInput, did_you_mean
-from tuner.records import FORMAT_VERSION, ConfigManifest, ConfigModel
-from tuner.store.files import read_record
-from tuner.store.stored import CONFIG_MANIFEST, StoredRun, read_run
+from tuner.records import ConfigManifest, ConfigModel
+from tuner.store.stored import CONFIG_MANIFEST, StoredRun, read_listing, read_run
 
 
 class ConfigRun:
@@ -38,11 +37,7 @@ def read_any_run(path: Path) -> StoredRun | ConfigRun:
     """Return a view of a run folder of either kind. Both have the list `runs`."""
     if not (path / CONFIG_MANIFEST).exists():
         return read_run(path)
-    if not (manifest := read_record(path / CONFIG_MANIFEST, ConfigManifest)):
-        raise BadInput(f"{path / CONFIG_MANIFEST} is damaged.", "Restore it, or start a new run.")
-    if manifest.version > FORMAT_VERSION:
-        raise BadInput(f"{path} was written by a newer tune.", "Upgrade tune to open it.")
-    return ConfigRun(path, manifest)
+    return ConfigRun(path, read_listing(path / CONFIG_MANIFEST, ConfigManifest))
 
 
 def folder_name(model: str, taken: Collection[str]) -> str:

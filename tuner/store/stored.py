@@ -5,10 +5,13 @@ import os
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from tuner.errors import BadInput, did_you_mean
 from tuner.records import (
     FORMAT_VERSION,
+    Builds,
+    ConfigManifest,
     Final,
     JobSpec,
     Ladder,
@@ -37,6 +40,7 @@ BENCH = "bench.json"
 WARNINGS = "warnings.json"
 _SOURCES = (MANIFEST, JOURNAL, PROMPTS, CHECK_TEXT, "space*.yaml", "final*.json", "ladder.json")
 _SLOWER_HOST_FACTOR = 0.95
+_Listing = TypeVar("_Listing", ConfigManifest, Builds)
 
 
 def is_record_of_a_run(path: Path) -> bool:
@@ -202,6 +206,15 @@ class StoredRun:
 
 def read_warnings(folder: Path) -> list[str]:
     return (read_record(folder / WARNINGS, Warnings) or Warnings()).lines
+
+
+def read_listing(file: Path, kind: type[_Listing]) -> _Listing:
+    """Return the manifest of a folder that holds several runs, or raise BadInput."""
+    if not (manifest := read_record(file, kind)):
+        raise BadInput(f"{file} is damaged.", "Restore it, or start a new run.")
+    if manifest.version > FORMAT_VERSION:
+        raise BadInput(f"{file.parent} was written by a newer tune.", "Upgrade tune to open it.")
+    return manifest
 
 
 def read_run(path: Path) -> StoredRun:
