@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
+IN_THE_GUEST := tests/system/service tests/server/services
 
-.PHONY: demo test test-fast test-system test-gpu lint
+.PHONY: demo test test-fast test-system test-service test-gpu lint
 
 demo: .venv/installed
 	$(BIN)/tune demo
@@ -16,8 +17,13 @@ test-fast: .venv/installed-dev
 
 test-system: .venv/installed-dev
 	$(BIN)/python -m tests.support.source_build
-	$(PYTEST) -m system
+	$(PYTEST) -m system $(addprefix --ignore=,$(IN_THE_GUEST))
+	$(MAKE) test-service
 	$(MAKE) test-gpu SERVER=software
+
+test-service: .venv/installed-dev
+	PYTHONPATH=tests $(BIN)/python -m support.guest.image
+	$(PYTEST) -n 2 --dist worksteal -m system $(IN_THE_GUEST) $(ARGS)
 
 # USE_PYTHON names a Python that already has pytest and tune's dependencies, so nothing is installed.
 ifdef SERVER

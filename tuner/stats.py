@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, median, stdev
+from statistics import NormalDist, correlation, fmean, median, stdev
 
 from tuner.records import Gain
 
@@ -39,8 +39,12 @@ def scatter(speeds: Sequence[float]) -> float:
     return stdev(map(math.log, speeds)) if len(speeds) > 1 else 0
 
 
-def is_clearly_slower(now: Sequence[float], before: Sequence[float]) -> bool:
-    """Return True if `now` is slower by more than both scatter and day-to-day change explain."""
+def is_clearly_slower(now: Sequence[float], before: Sequence[float], best_of: int = 1) -> bool:
+    """Return True if `now` is slower by more than both scatter and day-to-day change explain.
+
+    If `before` was picked as the `best_of` several days, it was probably a lucky one, so the risk
+    is divided among them.
+    """
     if not (now and before):
         return False
     freedom = len(now) + len(before) - 2
@@ -48,8 +52,42 @@ def is_clearly_slower(now: Sequence[float], before: Sequence[float]) -> bool:
     margin = 2 * _ASSUMED_SCATTER
     if freedom:
         margin = student_t(freedom, 0.975) * math.sqrt(squares / freedom)
-    loss = fmean(map(math.log, before)) - fmean(map(math.log, now))
-    return loss > max(_BETWEEN_DAYS, margin * math.sqrt(1 / len(now) + 1 / len(before)))
+    widening = NormalDist().inv_cdf(0.025 / best_of) / NormalDist().inv_cdf(0.025)
+    limit = max(_BETWEEN_DAYS, margin * math.sqrt(1 / len(now) + 1 / len(before)))
+    return _level(before) - _level(now) > widening * limit
+
+
+def find_decline(rounds: Sequence[Sequence[float]]) -> tuple[int, int] | None:
+    """Return the index of a round that the last is clearly slower than, and where the fall began.
+
+    Each round is its trials' scores. The last is compared with the best round of two or more
+    trials, and with the one before it. A round that was itself such a decline becomes the new
+    level, so that one loss is reported once.
+    """
+    levels, start, found = [_level(scores) if scores else math.nan for scores in rounds], 0, None
+    for now in range(1, len(rounds)):
+        confirmed = [index for index in range(start, now) if len(rounds[index]) > 1]
+        best = max(confirmed, key=levels.__getitem__, default=now - 1)
+        found = None
+        if is_clearly_slower(rounds[now], rounds[now - 1]):
+            found = now - 1, now
+        elif is_clearly_slower(rounds[now], rounds[best], max(1, len(confirmed))):
+            found = best, _start_of_fall(levels, best, now)
+        start = now if found else start
+    return found
+
+
+def _start_of_fall(levels: Sequence[float], first: int, last: int) -> int:
+    """Return the first lower point of the flat and then falling line that fits the levels best."""
+    points = [index for index in range(first, last + 1) if not math.isnan(levels[index])]
+    heights = [levels[index] for index in points]
+    return min(
+        points[1:], key=lambda bend: correlation([max(0, i - bend + 1) for i in points], heights)
+    )
+
+
+def _level(scores: Sequence[float]) -> float:
+    return fmean(map(math.log, scores))
 
 
 def spoiled_pairs(pairs: Sequence[tuple[float, float]]) -> list[int]:

@@ -216,6 +216,12 @@ def boot_id() -> str:
     return read_or_empty("/proc/sys/kernel/random/boot_id").strip() or str(psutil.boot_time() // 60)
 
 
+def is_script(program: str) -> bool:
+    with contextlib.suppress(OSError), Path(program).open("rb") as file:
+        return file.read(2) == b"#!"
+    return False
+
+
 def service_of(pid: int) -> str | None:
     """Return the systemd service that a process belongs to."""
     unit = re.search(r"/([^/\n]+\.service)$", read_or_empty(f"/proc/{pid}/cgroup"), re.MULTILINE)

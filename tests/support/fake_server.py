@@ -288,7 +288,7 @@ def main(folder):
     if "--help" in words:
         print(rig["help"])
     elif "--version" in words:
-        log("version: 1.0.0-dev (build 1, commit fake)")
+        log(f"version: 1.0.0-dev (build {rig.get('build', 1)}, commit fake)")
     elif "--list-devices" in words:
         print("Available devices:")
         for index, name in device_names(rig, flags).items():

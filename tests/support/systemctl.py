@@ -1,18 +1,26 @@
-"""A systemctl that really starts and stops a unit's commands, for a machine without systemd.
+"""A systemctl and a systemd-run that really run a unit's commands, for a machine without systemd.
 
-It is run as a program, and keeps its units and their state in the folder that FAKE_SYSTEMD names.
-It shares no code with tune's own reader of units.
+They keep their units and their state in the folder that FAKE_SYSTEMD names, and share no code with
+tune's own reader of units. tests/server/services/test_contract.py holds them to real systemd.
+They never restart a service by themselves, and know nothing of ordering.
 """
 
 import contextlib
+import fcntl
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+REVERSE = {"RequiredBy": "Requires", "RequisiteOf": "Requisite", "BoundBy": "BindsTo"}
+REVERSE |= {"ConsistsOf": "PartOf", "UpheldBy": "Upholds", "ConflictedBy": "Conflicts"}
+PLAIN = ("After", "Type", "StopWhenUnneeded", "RefuseManualStop", "RefuseManualStart")
+STOP_S = 2
 
 
 def words_of(line):
@@ -31,10 +39,36 @@ def is_alive(pid):
     return False
 
 
+def now():
+    return time.monotonic_ns() // 1000
+
+
+def wait_while(condition):
+    while condition():
+        time.sleep(0.01)
+
+
+def detach(work):
+    """Do the work in a process that outlives this one and is not its child."""
+    if child := os.fork():
+        os.waitpid(child, 0)
+        return
+    try:
+        os.setsid()
+        if not os.fork():
+            for stream in range(3):
+                os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+            os.closerange(3, 256)
+            work()
+    finally:
+        os._exit(0)
+
+
 class Unit:
     def __init__(self, home, scope, name):
-        self.home, self.name = home, name
+        self.home, self.scope, self.name = home, scope, name
         self.path = home / scope / name
+        self.transient = home / "state" / f"{scope}-transient-{name}"
         self._state = home / "state" / f"{scope}-{name}.json"
         self._loaded = home / "state" / f"{scope}-loaded.json"
 
@@ -45,6 +79,8 @@ class Unit:
 
     @property
     def text(self):
+        with contextlib.suppress(FileNotFoundError):
+            return self.transient.read_text()
         return "\n".join(f"# {path}\n{path.read_text()}" for path in self.files)
 
     @property
@@ -63,95 +99,156 @@ class Unit:
         return json.loads(self._state.read_text()) if self._state.exists() else {}
 
     def note(self, **changes):
-        partial = self._state.with_suffix(f".{os.getpid()}")
-        partial.write_text(json.dumps(self.state | changes))
-        partial.replace(self._state)
-
-    def show(self):
-        state, pid = self.state, self.state.get("pid", 0)
-        active, sub = "inactive", "dead"
-        if state.get("working") and is_alive(state["working"]):
-            active, sub = "activating", "start"
-        elif pid and is_alive(pid):
-            active, sub = "active", "running"
-        elif pid and self.settings.get("Restart"):
-            active, sub = "activating", "auto-restart"
-        elif pid or state.get("result"):
-            active, sub = "failed", "failed"
-        return {
-            "LoadState": "loaded" if self.files else "not-found",
-            "ActiveState": active,
-            "SubState": sub,
-            "Result": state.get("result") or ("exit-code" if active == "failed" else "success"),
-            "MainPID": pid if active == "active" else 0,
-            "RequiredBy": " ".join(unit.name for unit in self.dependents),
-        }
+        with self._locked("note"):
+            partial = self._state.with_suffix(".partial")
+            partial.write_text(json.dumps(self.state | changes))
+            partial.replace(self._state)
 
     @property
-    def dependents(self):
-        others = (
-            Unit(self.home, self.path.parent.name, p.name)
-            for p in self.path.parent.glob("*.service")
+    def is_up(self):
+        """Whether the process that runs the unit's commands is alive."""
+        return is_alive(self.state.get("supervisor"))
+
+    def show(self):
+        is_up, state, settings = self.is_up, self.state, self.settings
+        result, is_oneshot = state.get("result"), settings.get("Type") == ["oneshot"]
+        active, sub = "inactive", "dead"
+        if is_up and state["left"]:
+            active, sub = "deactivating", "stop"
+        elif is_up:
+            active, sub = ("activating", "start") if is_oneshot else ("active", "running")
+        elif result and settings.get("Restart") and not state["was_stopped"]:
+            active, sub = "activating", "auto-restart"
+        elif result:
+            active, sub = "failed", "failed"
+        times = {"ExecMainStart": "started", "ActiveEnter": "started", "ExecMainExit": "exited"}
+        times |= {"ActiveExit": "left"}
+        return {
+            "Id": self.name,
+            "LoadState": "loaded" if self.text else "not-found",
+            "ActiveState": active,
+            "SubState": sub,
+            "Result": result or "success",
+            "MainPID": state["pid"] if is_alive(state.get("pid")) else 0,
+            "ExecMainStatus": abs(state.get("status") or 0),
+            **{f"{name}TimestampMonotonic": state.get(key, 0) for name, key in times.items()},
+            **{key: " ".join(settings.get(key, [])) for key in PLAIN},
+            **{key: " ".join(unit.name for unit in self.named_by(key)) for key in REVERSE},
+        }
+
+    def others(self):
+        paths = [*self.path.parent.glob("*.service"), *self._state.parent.iterdir()]
+        names = (path.name.removeprefix(f"{self.scope}-transient-") for path in paths)
+        return [Unit(self.home, self.scope, name) for name in names if name.endswith(".service")]
+
+    def named_in(self, *keys):
+        names = (
+            name for key in keys for line in self.settings.get(key, []) for name in line.split()
         )
-        return [unit for unit in others if self.name in unit.settings.get("Requires", [])]
+        return [Unit(self.home, self.scope, name) for name in names]
+
+    def named_by(self, *properties):
+        keys = [REVERSE[name] for name in properties]
+        return [u for u in self.others() if self.name in (each.name for each in u.named_in(*keys))]
 
     def start(self):
-        if not self.files:
+        if not self.text:
             sys.exit(f"Unit {self.name} not found.")
         if self.name.endswith(".timer"):
             self.note(waiting=True)
-        elif self.settings.get("Type") == ["oneshot"]:
-            self._run_steps()
-        elif not is_alive(self.state.get("pid")):
-            process = self._spawn(self.settings["ExecStart"][-1])
-            self.note(pid=process.pid, starts=self.state.get("starts", 0) + 1, result=None)
+            return
+        for unit in (*self.named_in("Conflicts"), *self.named_by("ConflictedBy")):
+            unit.stop()
+        if self.is_up:
+            return
+        for unit in self.named_in("Wants", "Requires", "BindsTo"):
+            with contextlib.suppress(SystemExit):
+                unit.start()
+        with self._locked("start"):
+            if not self.is_up:
+                starts = self.state.get("starts", 0)
+                detach(self._supervise)
+                wait_while(lambda: self.state.get("starts", 0) == starts)
+        if self.settings.get("Type") == ["oneshot"]:
+            wait_while(lambda: self.is_up)
+            sys.exit(f"Job for {self.name} failed." if self.state["result"] else 0)
 
     def stop(self):
-        if is_alive(pid := self.state.get("pid")):
-            os.killpg(pid, signal.SIGKILL)
-            while is_alive(pid):
-                time.sleep(0.01)
+        """Return the units that stopped, this one first."""
+        dependents = self.named_by("RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf")
+        was_up, state = self.is_up, self.state
+        if was_up and not state["left"]:
+            self.note(left=now(), was_stopped=True)
+        elif not was_up and self.show()["SubState"] == "auto-restart":
+            self.note(result=None)
+        stopped = [each for unit in dependents if unit.is_up for each in unit.stop()]
+        if was_up and not state["left"]:
+            for line in self.settings.get("ExecStop", []):
+                self._spawn(line, MAINPID=str(state["pid"])).wait()
+            self.kill(signal.SIGTERM)
+            deadline = time.monotonic() + STOP_S * (10 if "Type" in self.settings else 1)
+            wait_while(lambda: self.is_up and time.monotonic() < deadline)
+            self.kill(signal.SIGKILL)
+        wait_while(lambda: self.is_up)
         self.note(pid=0, waiting=False)
+        return [self, *stopped] if was_up else stopped
 
-    def _run_steps(self):
-        self.note(working=os.getpid())
-        result = None
-        for line in self.settings["ExecStart"]:
-            step = self._spawn(line)
-            self.note(step=step.pid)
-            while step.poll() is None and not (self.home / "time-is-up").exists():
-                time.sleep(0.02)
-            if step.poll() is None:
-                os.killpg(step.pid, signal.SIGTERM)
-                result = "timeout"
-            elif step.returncode and not line.startswith("-"):
-                result = "exit-code"
-            step.wait()
-            if result:
-                break
+    def kill(self, number):
+        if pid := self.state.get("pid"):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, number)
+
+    def _supervise(self):
+        """Run the unit's commands. As under systemd, a stop does not cancel a oneshot's next."""
+        settings, starts = self.settings, self.state.get("starts", 0) + 1
+        self.note(supervisor=os.getpid(), result=None, left=0, was_stopped=False, status=None)
+        listed = " ".join(settings.get("SuccessExitStatus", [])).split()
+        listed += [] if settings.get("Type") == ["oneshot"] else ["SIGTERM"]
+        clean = {0, *(int(word) if word.isdigit() else -signal.Signals[word] for word in listed)}
+        try:
+            for line in settings["ExecStart"]:
+                process = self._spawn(line)
+                self.note(pid=process.pid, started=now(), starts=starts)
+                self.note(status=process.wait(), exited=now(), pid=0)
+                if process.returncode not in clean and not line.startswith("-"):
+                    failure = "signal" if process.returncode < 0 else "exit-code"
+                    self.note(result=self.state["result"] or failure)
+                    break
+        except OSError:
+            self.note(result="resources", starts=starts)
+        self.note(left=self.state["left"] or now())
         for line in self.settings.get("ExecStopPost", []):
             self._spawn(line).wait()
-        self.note(working=0, result=result, status=step.returncode)
-        sys.exit(f"Job for {self.name} failed." if result else 0)
+        for unit in self.named_by("BoundBy"):
+            unit.stop()
+        self.transient.unlink(missing_ok=True)
 
-    def _spawn(self, line):
-        settings, env = self.settings, dict(os.environ)
+    def _spawn(self, line, **variables):
+        settings, env = self.settings, os.environ | variables
         for assignments in settings.get("Environment", []):
             env |= dict(word.split("=", 1) for word in words_of(assignments))
         for path in settings.get("EnvironmentFile", []):
-            env |= dict(entry.split("=", 1) for entry in Path(path).read_text().splitlines())
+            text = Path(path).read_text()
+            for name, quoted, bare in re.findall(r'(?m)^(\w+)=(?:"((?:\\.|[^"\\])*)"|(.*))', text):
+                env[name] = bare or re.sub(r"\\(.)", r"\1", quoted)
         for name in settings.get("UnsetEnvironment", []):
             env.pop(name, None)
-        argv = [
-            re.sub(r"\$\$|\$\{(\w+)\}", lambda m: env.get(m[1], "") if m[1] else "$", word)
-            for word in words_of(line.lstrip("+-"))
-        ]
+        argv = []
+        for word in words_of(line.lstrip("+-")):
+            filled = re.sub(r"\$\$|\$\{(\w+)\}", lambda m: env.get(m[1], "") if m[1] else "$", word)
+            argv += shlex.split(env.get(word[1:], "")) if re.fullmatch(r"\$\w+", word) else [filled]
         with (self.home / f"{self.name}.journal").open("a") as journal:
             streams = {"stdin": subprocess.DEVNULL, "stdout": journal, "stderr": journal}
             user = None if line.startswith("+") else settings.get("User", [None])[-1]
             return subprocess.Popen(
                 argv, env=env, cwd="/", user=user, start_new_session=True, **streams
             )
+
+    @contextlib.contextmanager
+    def _locked(self, purpose):
+        with self._state.with_suffix(f".{purpose}").open("w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
 
 
 def fail_if_told_to(home, call):
@@ -161,27 +258,62 @@ def fail_if_told_to(home, call):
         faults[call] -= 1
         (home / "faults.json").write_text(json.dumps(faults))
         if faults[call] == -1:
-            sys.exit(f"Failed to {call}: injected.")
+            sys.exit(f"Failed to {call}: {faults.get('saying', 'injected')}.")
+
+
+def control(home, scope, verb, names, options):
+    units = [Unit(home, scope, name) for name in names]
+    if verb == "daemon-reload":
+        loaded = {p.name: Unit(home, scope, p.name).text for p in (home / scope).glob("*.service")}
+        (partial := home / "state" / f"{os.getpid()}.partial").write_text(json.dumps(loaded))
+        partial.replace(home / "state" / f"{scope}-loaded.json")
+    elif verb == "is-system-running":
+        print("stopping" if (home / "shutting-down").exists() else "running")
+    elif verb == "show":
+        wanted, form = options["--property"].split(","), "{1}" if "--value" in options else "{}={}"
+        blocks = [unit.show() for unit in units] or [{"UnitPath": home / scope}]
+        lines = ([form.format(k, v) for k, v in block.items() if k in wanted] for block in blocks)
+        print("\n\n".join(map("\n".join, lines)))
+    else:
+        for unit in units:
+            act(unit, verb, options)
+
+
+def act(unit, verb, options):
+    if verb == "cat":
+        print(unit.text or sys.exit(f"No files found for {unit.name}."))
+    elif verb in ("enable", "disable"):
+        unit.note(enabled=verb == "enable")
+    elif verb == "kill":
+        unit.kill(signal.Signals[options.get("--signal", "SIGTERM")])
+    elif verb == "stop":
+        unit.stop()
+    elif verb == "restart":
+        stopped = unit.stop()
+        for each in (unit, *stopped):
+            each.start()
+    elif verb == "start" and "--no-block" in options and unit.text:
+        detach(unit.start)
+    elif verb == "start":
+        unit.start()
+
+
+def run_transient(home, scope, options, argv):
+    unit = Unit(home, scope, next(o[7:] for o in options if o.startswith("--unit=")))
+    lines = [option[11:] for option in options if option.startswith("--property=")]
+    lines.append(f"ExecStart={' '.join(map(json.dumps, argv))}")
+    unit.transient.write_text("\n".join(lines).replace("%", "%%"))
+    unit.start()
 
 
 def main():
     home, scope = Path(os.environ["FAKE_SYSTEMD"]), "user" if "--user" in sys.argv else "system"
-    verb, *names = (word for word in sys.argv[1:] if not word.startswith("-"))
-    with (home / "calls").open("a") as calls:
-        calls.write(" ".join([verb, *names]) + "\n")
-    fail_if_told_to(home, " ".join([verb, *names]))
-    if verb == "daemon-reload":
-        loaded = {p.name: Unit(home, scope, p.name).text for p in (home / scope).glob("*.service")}
-        (home / "state" / f"{scope}-loaded.json").write_text(json.dumps(loaded))
+    if Path(sys.argv[0]).name == "systemd-run":
+        fail_if_told_to(home, "run")
+        dashes = sys.argv.index("--")
+        run_transient(home, scope, sys.argv[1:dashes], sys.argv[dashes + 1 :])
         return
-    unit = Unit(home, scope, names[0])
-    if verb == "show":
-        print("\n".join(f"{name}={value}" for name, value in unit.show().items()))
-    elif verb == "cat":
-        print(unit.text or sys.exit(f"No files found for {unit.name}."))
-    elif verb in ("enable", "disable"):
-        unit.note(enabled=verb == "enable")
-    for each in {"stop": [*unit.dependents, unit], "restart": [unit]}.get(verb, []):
-        each.stop()
-    for name in names if verb in ("start", "restart") else []:
-        Unit(home, scope, name).start()
+    verb, *names = (word for word in sys.argv[1:] if not word.startswith("-"))
+    fail_if_told_to(home, " ".join([verb, *names]))
+    options = dict(word.partition("=")[::2] for word in sys.argv[1:] if word.startswith("-"))
+    control(home, scope, verb, names, options)

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -40,6 +41,7 @@ class Systemd:
             "import systemctl\nsystemctl.main()\n"
         )
         program.chmod(0o755)
+        program.with_name("systemd-run").symlink_to(program)
         self.fail()
         self.units = self.home / scope
         self.drop_in = self.units / f"{NAME}.d" / "zz-tune.conf"
@@ -92,5 +94,8 @@ class Systemd:
             return httpx.Response(503)
 
     def shut_down(self):
-        for unit in (*self.unit().dependents, self.unit()):
+        for unit in self.unit().others():
+            unit.transient.unlink(missing_ok=True)
+        for unit in self.unit().others():
+            unit.kill(signal.SIGKILL)
             unit.stop()

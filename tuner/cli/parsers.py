@@ -290,8 +290,10 @@ def deploy_parser() -> Parser:
 
 
 def rollback_parser() -> Parser:
-    parser = run_parser("rollback", "[--json]",
+    parser = run_parser("rollback", "[--all] [--json]",
                         "Put back what the last deploy of this run replaced.", named=True)
+    parser.add_argument("--all", action="store_true",
+                        help="undo every deploy, and remove the nightly job")
     add_json_option(parser.add_argument)
     return parser
 

@@ -77,21 +77,25 @@ def run_deploy(arguments: Namespace) -> int:
 
 
 def run_rollback(arguments: Namespace) -> int:
-    return _print_change(rollback(arguments.run, PlainDisplay()), as_json=arguments.json)
+    change = rollback(arguments.run, PlainDisplay(), all_steps=arguments.all)
+    return _print_change(change, as_json=arguments.json)
 
 
 def run_nightly(arguments: Namespace) -> int:
     stored = read_any_run(arguments.run)
     service = Service(arguments.unit, arguments.user)
     job = NightlyJob(Installation.of(stored, service, arguments.unit_dir))
-    if arguments.step == "pause":
-        if reason := nightly.pause(stored, job, arguments.idle_s or DeployRequest.idle_s):
-            print_paragraphs([reason])
-    elif arguments.step == "retune":
-        nightly.retune_if_due(stored, job, arguments.time_s)
-    elif summary := nightly.finish(stored, job):
-        print_paragraphs([summary.text])
-        return STATUS_OF_VERDICT.get(summary.verdict, DONE)
+    try:
+        if arguments.step == "pause":
+            if reason := nightly.pause(stored, job, arguments.idle_s or DeployRequest.idle_s):
+                print_paragraphs([reason])
+        elif arguments.step == "retune":
+            nightly.retune_if_due(stored, job, arguments.time_s)
+        elif summary := nightly.finish(stored, job):
+            print_paragraphs([summary.text])
+            return STATUS_OF_VERDICT.get(summary.verdict, DONE)
+    except KeyboardInterrupt as interrupt:  # After a timeout, systemd fails the job itself.
+        print_paragraphs([f"{nightly.interrupted(job, arguments.step)} {interrupt}".strip()])
     return DONE
 
 

@@ -8,7 +8,7 @@ from tuner.accounts import account_of, owner_of
 from tuner.commands.retune import check_retunable
 from tuner.engines import served
 from tuner.errors import BadInput
-from tuner.launches.served import Serving
+from tuner.launches.served import ServedCommand, Serving
 from tuner.launches.unit import service_settings
 from tuner.progress import Listener
 from tuner.records import Final, first_tune_s
@@ -18,11 +18,13 @@ from tuner.services.deployment import (
     check_free_to_change,
     check_nightly_can_run,
     give_run_to_service_user,
+    keeps_its_command,
     load_s,
     record_deployment,
     redacted_diffs,
+    warn_unless_lingering,
 )
-from tuner.services.install import File, Installation, differences
+from tuner.services.install import File, Files, Installation, differences
 from tuner.services.systemctl import find_service
 from tuner.services.targets import Update, update_for
 from tuner.services.timer import NightlyJob, Schedule, check_calendar
@@ -72,11 +74,13 @@ def deploy(request: DeployRequest, listener: Listener) -> Change:
     else:
         job, final = run.chosen(request.model, request.ctx)
         check_deployable(run, job, final)
-        text = _new_unit(run, final, request, installation, listener)
+        launch = served(final, run.manifest, request.serving)
+        text = _new_unit(run, final, launch, request, installation, listener)
         new: dict[Path, File | None] = {installation.unit: File(text)}
-        update = Update(new, redacted_diffs(installation, new), final.model, final.round)
+        update = Update(new, redacted_diffs(installation, new), final.model, final.round, launch)
         settings, enable = service_settings(text), [service]
     files, shown = dict(update.files), list(update.diffs)
+    units: Files
     if request.nightly:
         check_calendar(request.at)
         check_retunable(run.runs[0])
@@ -84,26 +88,50 @@ def deploy(request: DeployRequest, listener: Listener) -> Change:
         units = nightly.files(
             run.path, _schedule(run, request), settings, len(run.runs) * load_s(run)
         )
-        files |= units
-        shown += differences(units)
         enable += [nightly.recovery, nightly.timer]
+    else:
+        units = nightly.updates()
+    files |= units
+    shown += differences(units)
+    if update.launch or units:
+        installation.check_is_searched()
+    if not request.dry_run:
+        check_free_to_change(installation)
+    if installation.drop_in in files:
+        _say_what_edits_do(run, installation, listener)
+    warn_unless_lingering(service, listener)
+    written = [path for path, file in files.items() if file]
     if request.dry_run:
-        return Change(service, shown, list(files), "This was a dry run: nothing has changed.")
-    check_free_to_change(installation)
+        return Change(service, shown, written, "This was a dry run: nothing has changed.")
     listener.say("\n\n".join([*shown, f"Restarting {service.name}."]))
-    installation.switch(files, load_s(run), start=True, enable=enable)
+    installation.switch(
+        files, load_s(run), listener, start=True, launch=update.launch, enable=enable
+    )
     record_deployment(run, installation, update.model, update.round)
     outcome = f"{service.name} runs FINAL, and has answered a request."
     if request.nightly:
         give_run_to_service_user(run, service, settings, listener)
-        start = system.shell_line(["systemctl", *service.scope, "start", nightly.job.name])
+        start = system.shell_line(service.argv("start", nightly.job.name))
         outcome += f"\nIt is retuned at {request.at}. After an upgrade, do so at once with: {start}"
-    return Change(service, shown, list(files), outcome)
+    return Change(service, shown, written, outcome)
+
+
+def _say_what_edits_do(
+    run: StoredRun | ConfigRun, installation: Installation, listener: Listener
+) -> None:
+    name = installation.service.name
+    if not keeps_its_command(run, installation):
+        listener.warn(f"{name} has been edited since the last deploy, and FINAL overrides that.")
+    listener.say(
+        f"The drop-in replaces {name}'s command. If you edit that command, the drop-in steps "
+        "aside at the next start, and the service runs as you wrote it until the next deploy."
+    )
 
 
 def _new_unit(
     run: StoredRun,
     final: Final,
+    launch: ServedCommand,
     request: DeployRequest,
     installation: Installation,
     listener: Listener,
@@ -114,7 +142,6 @@ def _new_unit(
             f"{installation.unit} is there, but systemd does not know it.",
             "Run systemctl daemon-reload, and check --user and --unit-dir.",
         )
-    launch = served(final, run.manifest, request.serving)
     if (key_file := launch.value_of(launch.names.key_file)) and not Path(key_file).is_file():
         raise BadInput(
             f"The key file {key_file} does not exist.", "Put one key on each line of it."

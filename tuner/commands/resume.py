@@ -18,7 +18,8 @@ from tuner.preparation.request import RunningOptions
 from tuner.progress import Listener
 from tuner.report.page import write_report
 from tuner.report.phrases import retune_summary
-from tuner.services.systemctl import existing_service, stopped
+from tuner.services.pause import stopped
+from tuner.services.systemctl import existing_service
 from tuner.store.builds_run import BuildsRun
 from tuner.store.config_run import ConfigRun, read_any_run
 from tuner.store.folder import RunFolder, open_run

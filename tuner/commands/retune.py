@@ -20,11 +20,11 @@ from tuner.preparation.request import RunningOptions
 from tuner.progress import Listener
 from tuner.records import Final, Launch, Manifest, RetuneResult, RetuneVerdict, Verdict
 from tuner.records.secrets import without_variables
-from tuner.services.systemctl import existing_service, stopped
-from tuner.stats import is_clearly_slower
+from tuner.services.pause import stopped
+from tuner.services.systemctl import existing_service
 from tuner.store.config_run import ConfigRun, read_any_run
 from tuner.store.folder import RunFolder, open_run
-from tuner.store.stored import WARNINGS, StoredRun
+from tuner.store.stored import WARNINGS, StoredRun, read_run
 
 _NOTABLE_MIB = 1024
 
@@ -82,6 +82,7 @@ def _retune_each(config: ConfigRun, request: RetuneRequest, listener: Listener) 
         previous=[final for result in results for final in result.previous],
         finals=[final for result in results for final in result.finals],
         failures={name: f for result in results for name, f in result.failures.items()},
+        declines={name: d for result in results for name, d in result.declines.items()},
     )
 
 
@@ -107,11 +108,14 @@ def _retune_run(run: StoredRun, request: RetuneRequest, listener: Listener) -> R
         verdicts, failures = _next_round(request, server, listener)
     else:
         verdicts, failures = {final.model: RetuneVerdict.UNCHANGED for final in finals}, {}
+    after = read_run(run.path)
+    regressed = [f for f in after.finals() if verdicts.get(f.model) is RetuneVerdict.REGRESSED]
     return RetuneResult(
         changes=changes,
         verdicts=verdicts,
         previous=finals,
-        finals=run.finals(),
+        finals=after.finals(),
+        declines={f.model: decline for f in regressed if (decline := after.decline_of(f))},
         failures={name: (error.cause, error.remedy) for name, error in failures.items()},
     )
 
@@ -235,7 +239,7 @@ def _busy_gpu_error(previous: Manifest, now: Manifest) -> TuneError | None:
 
 def _verdict(before: Final, now: Final, folder: RunFolder, build: Build) -> RetuneVerdict:
     """Return the verdict on a job's new FINAL, compared with its previous one."""
-    if is_clearly_slower(folder.scores_of(now), folder.scores_of(before)):
+    if folder.decline_of(now):
         return RetuneVerdict.REGRESSED
     earlier = served(before, folder.manifest)
     _, refused = sift([*earlier.measured, *earlier.serving], build.options)

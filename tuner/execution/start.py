@@ -33,7 +33,8 @@ from tuner.records import JobSpec, Launch, Manifest
 from tuner.report.page import write_report
 from tuner.search.budget import elapsed_s, search_trials
 from tuner.search.job import TuningJob
-from tuner.services.systemctl import existing_service, stopped
+from tuner.services.pause import stopped
+from tuner.services.systemctl import existing_service
 from tuner.store.files import default_run_path
 from tuner.store.folder import RunFolder, check_unused, create_run, open_run
 from tuner.store.stored import StoredRun

@@ -16,6 +16,8 @@ from tuner.launches.command import UNKNOWN, Command, first_call, follow
 from tuner.launches.unit_settings import Settings
 from tuner.text import read_text
 
+DROP_IN = "zz-tune.conf"
+"""The name of tune's own drop-in. Drop-ins apply in the order of their names, and the last wins."""
 _MAX_FILE_BYTES = 1024 * 1024
 _WORD = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\\.|[^\s"'\\])+""", re.DOTALL)
 _PIECE = re.compile(r""""((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'|((?:\\.|[^"'\\])+)""", re.DOTALL)
@@ -40,6 +42,12 @@ class Unit:
     """How each argument is written in ExecStart, before variables and specifiers are filled in."""
     inline_env: dict[str, str]
     """The variables that the ExecStart line itself sets."""
+    env: dict[str, str]
+    """The variables that the unit's settings and environment files set."""
+    env_files: list[str]
+    """The path or pattern of each EnvironmentFile."""
+    prefixes: str
+    """The characters before ExecStart's program, such as + for full privileges."""
 
 
 @dataclass(frozen=True)
@@ -72,10 +80,13 @@ def unit_address(name_or_path: str) -> str:
 def unit_variables(name_or_path: str) -> dict[str, str]:
     """Return the variables that a unit gives its server, from those files that can be read.
 
-    A service's own user often may not read its EnvironmentFile, and the unit may be gone.
+    A service's own user often may not read its EnvironmentFile, and the unit may be gone. tune's
+    drop-in is passed over, since it keeps the unit's secrets in a file that only root can read.
     """
     try:
         source = _source(name_or_path, _read_if_possible)
+        owners = (text for path, text in unit_files(source.text) if Path(path).name != DROP_IN)
+        source = replace(source, text="\n".join(owners))
         try:
             env = _parse(source, _read_if_possible, strict=False).command.env
         except BadInput:
@@ -84,6 +95,12 @@ def unit_variables(name_or_path: str) -> dict[str, str]:
     except BadInput:
         return {}
     return {name: value for name, value in env.items() if UNKNOWN not in value}
+
+
+def unit_files(listing: str) -> list[tuple[str, str]]:
+    """Return the path and text of each file in what `systemctl cat` prints."""
+    parts = re.split(r"(?m)^# (/.*\.(?:service|conf))\n", listing)
+    return [("", parts[0]), *zip(parts[1::2], parts[2::2], strict=True)]
 
 
 def _read(path: Path) -> str:
@@ -111,7 +128,7 @@ def _parse(source: _Source, read: Reader, *, strict: bool) -> Unit:
         raise BadInput(f"{source.name} has no ExecStart under [Service].", "Check the unit.")
     plain = {key: [_filled(v, specifiers) for v in values] for key, values in settings.items()}
     given = unit_settings.manager_variables(plain, specifiers)
-    words, spellings = _command_line(settings["ExecStart"][-1], specifiers, given | env)
+    prefixes, words, spellings = _command_line(settings["ExecStart"][-1], specifiers, given | env)
     default = "~" if source.user else "/"
     written = plain.get("WorkingDirectory", [default])[-1].lstrip("-")
     if strict and (tilde := next((w for w in (written, *words) if w.startswith("~/")), None)):
@@ -129,13 +146,14 @@ def _parse(source: _Source, read: Reader, *, strict: bool) -> Unit:
     for name, value in inline.items():  # A shell may have copied it from one of the unit's own.
         if origin := next((other for other in env if value and env[other] == value), None):
             spellings.setdefault(f"{name}={value}", f"{name}=${{{origin}}}")
-    return Unit(command, settings, spellings, inline)
+    env_files = [path.removeprefix("-") for path in plain.get("EnvironmentFile", [])]
+    return Unit(command, settings, spellings, inline, env, env_files, prefixes)
 
 
 def _command_line(
     line: str, specifiers: dict[str, str], variables: dict[str, str]
-) -> tuple[list[str], dict[str, str]]:
-    """Return the argv of an ExecStart line, and how each argument is written."""
+) -> tuple[str, list[str], dict[str, str]]:
+    """Return the prefixes and argv of an ExecStart line, and how each argument is written."""
     written = _tokens(line)
     program = _filled(_unquoted(written[0]), specifiers)
     prefixes = program[: len(program) - len(program.lstrip("-@:+!"))]
@@ -146,7 +164,7 @@ def _command_line(
         argv += words
         if len(words) == 1 and ":" not in prefixes:
             spellings[words[0]] = token
-    return argv, spellings
+    return prefixes, argv, spellings
 
 
 def _specifiers(source: _Source, settings: Settings) -> dict[str, str]:
@@ -232,7 +250,7 @@ def _with_drop_ins(
     places += [folder / "service.d" for folder in folders]
     drop_ins = {path.name: path for place in reversed(places) for path in place.glob("*.conf")}
     paths = [file, *(drop_ins[each] for each in sorted(drop_ins))]
-    return _Source("\n\n".join(map(read, paths)), name, file, user)
+    return _Source("\n\n".join(f"# {path}\n{read(path)}" for path in paths), name, file, user)
 
 
 def service_settings(text: str) -> Settings:

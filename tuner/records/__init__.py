@@ -17,6 +17,7 @@ from tuner.records.results import (
     Builds,
     Change,
     ComparedBuild,
+    Decline,
     Deployment,
     Explanation,
     Final,

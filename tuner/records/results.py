@@ -320,6 +320,15 @@ class RetuneVerdict(StrEnum):
     FAILED = "failed"
 
 
+class Decline(Record):
+    """The evidence for a regression."""
+
+    faster: Final
+    """An earlier round's FINAL, which the latest is clearly slower than."""
+    first_slower: Final
+    """The FINAL of the round in which the speed began to fall."""
+
+
 class RetuneResult(Record):
     """What a retune found to have changed, and each model's FINAL before and after."""
 
@@ -330,6 +339,8 @@ class RetuneResult(Record):
     finals: list[Final]
     failures: dict[str, tuple[str, str]] = {}
     """The cause and the remedy for each model that failed, by name."""
+    declines: dict[str, Decline] = {}
+    """The evidence for each model that regressed, by name."""
 
     @property
     def verdict(self) -> RetuneVerdict:
@@ -346,6 +357,8 @@ class Deployment(Record):
     unit_dir: str
     model: str
     round: int
+    replaces: str | None = None
+    """A hash of the unit's own server, model, flags and variables, to notice an edit of them."""
 
 
 class NightlyResult(Record):

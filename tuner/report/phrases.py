@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from tuner.records import (
     Change,
+    Decline,
     Final,
     Gain,
     Hardware,
@@ -169,13 +170,26 @@ def retune_summary(result: RetuneResult) -> list[str]:
     for final in result.finals:
         verdict = result.verdicts[final.model]
         failure = " ".join(result.failures.get(final.model, ()))
-        explanation = failure or _explain_verdict(verdict, previous[final.model], final)
-        lines.append(f"{verdict}: {final.model}. {explanation}")
+        decline = result.declines.get(final.model)
+        before = decline.faster if decline else previous[final.model]
+        lines.append(
+            f"{verdict}: {final.model}. {failure or _explain_verdict(verdict, before, final)}"
+        )
+        if decline:
+            lines.append(decline_line(decline))
         if final.explanation and verdict in (RetuneVerdict.IMPROVED, RetuneVerdict.REPAIRED):
             lines += [*change_lines(final.explanation.changes), *final.explanation.causes]
     if result.failures:
         lines.append("The last good FINAL is intact, and the next retune tries again.")
     return lines
+
+
+def decline_line(decline: Decline) -> str:
+    """Return a sentence that names the build with which the speed began to fall."""
+    first = decline.first_slower
+    build = f", with llama-server {first.server_version}" if first.server_version else ""
+    day = f" on {first.created[:10]}" if first.created else ""
+    return f"The fall from round {decline.faster.round} began in round {first.round}{day}{build}."
 
 
 def _explain_verdict(verdict: RetuneVerdict, before: Final, now: Final) -> str:

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 
 from tuner import system
 from tuner.engines import default_engine, engine_of
-from tuner.records import Final, Gain, Label, Objective, Result, Status, Trial, Verdict
+from tuner.records import Decline, Final, Gain, Label, Objective, Result, Status, Trial, Verdict
 from tuner.report.conclusion import Conclusion, conclude
 from tuner.report.logs import LogEntry, LoggedGpu
 from tuner.report.phrases import hardware_lines, in_flags, job_line, server_line
 from tuner.report.summary import final_notes
-from tuner.stats import is_clearly_slower
 from tuner.store.config_run import ConfigRun
 from tuner.store.results import with_later_failures
 from tuner.store.stored import StoredRun
@@ -65,7 +64,7 @@ class Tuning:
     other_rounds: Sequence[Row] = ()
     history: Sequence[Final] = ()
     """Each round's FINAL, with the current one last."""
-    regressed: bool = False
+    decline: Decline | None = None
 
     @property
     def speed_name(self) -> str:
@@ -76,13 +75,12 @@ def tunings_of_run(
     whole: StoredRun | ConfigRun, run: StoredRun, commands: Mapping[str, str]
 ) -> list[Tuning]:
     """Return a tuning for each model of a run. `commands` has each FINAL's command, by job."""
-    manifest, tunings, earlier = run.manifest, [], run.earlier_finals()
+    manifest, tunings = run.manifest, []
     objective = manifest.request.objective
     for job in manifest.jobs:
         trials, final = run.trials_of(job), run.final(job)
         shown = {trial.id for trial in trials}
         others = (t for t in run.trials if t.job == job.name and t.id not in shown)
-        history = [*(each for each in earlier if each.model == job.name), final] if final else []
         tunings.append(
             Tuning(
                 model=job.name,
@@ -102,9 +100,8 @@ def tunings_of_run(
                     *hardware_lines(manifest.hardware),
                 ],
                 other_rounds=[row_of(trial, run) for trial in others],
-                history=history,
-                regressed=len(history) > 1
-                and is_clearly_slower(*map(run.scores_of, (history[-1], history[-2]))),
+                history=run.history_of(final) if final else [],
+                decline=run.decline_of(final) if final else None,
             )
         )
     return tunings

@@ -1,4 +1,4 @@
-"""Whether a service answers, and whether anyone is using it."""
+"""Whether a service answers, whether it runs FINAL, and whether anyone is using it."""
 
 import contextlib
 import time
@@ -7,12 +7,15 @@ from collections.abc import Sequence
 import httpx
 import psutil
 
+from tuner import system
 from tuner.engines.base import Engine
 from tuner.errors import TuneError
 from tuner.launches.address import address_of, process_tree
 from tuner.launches.command import Command
+from tuner.launches.served import ServedCommand
 from tuner.records import Serves
 from tuner.services.systemctl import Service
+from tuner.services.units import Verbatim
 from tuner.workloads.endpoint import Endpoint
 
 _POLL_S = 0.2
@@ -56,6 +59,36 @@ def _first_fault(endpoint: Endpoint, models: Sequence[tuple[Serves, str | None]]
         if fault := endpoint.completion_fault(serves, name):
             return f"for {name}, {fault}" if name else fault
     return None
+
+
+def require_command(service: Service, launch: ServedCommand, configured: Command) -> None:
+    """Raise TuneError unless the service's process has the arguments and variables of `launch`.
+
+    A wrapper script passes on what it likes, as it did in the trials. So for a wrapper that has
+    replaced itself with the server, this checks the `configured` command that started it.
+    """
+    program, *flags = launch.measured
+    try:
+        running = [(each.cmdline(), each.environ()) for each in process_tree(service.state().pid)]
+    except psutil.AccessDenied:
+        running = [([configured.program or "", *configured.flags], configured.env)]
+    except psutil.Error as error:
+        raise TuneError(f"{service.name} exited.", f"See {service.journal}.") from error
+    if system.is_script(program) and not any(program in argv for argv, _ in running):
+        running = [([configured.program or "", *configured.flags], configured.env)]
+    remedy = f"Look in systemctl cat {service.name} for what overrides tune's files."
+    env = next((env for argv, env in running if _holds(argv, [program, *flags])), None)
+    if env is None:
+        raise TuneError(f"{service.name} answers, but does not run FINAL's command.", remedy)
+    own = {name: value for name, value in launch.env.items() if not isinstance(value, Verbatim)}
+    wanted = dict.fromkeys(launch.unset) | own
+    if wrong := [name for name, value in wanted.items() if env.get(name) != value]:
+        raise TuneError(f"{service.name} runs with another {', '.join(wrong)} than FINAL.", remedy)
+
+
+def _holds(argv: list[str], words: list[str]) -> bool:
+    """Return True if `argv` has the words in a row. An interpreter can come before them."""
+    return any(argv[start : start + len(words)] == words for start in range(len(argv)))
 
 
 def wait_until_idle(

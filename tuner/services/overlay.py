@@ -1,6 +1,5 @@
 """FINAL's command in an existing unit, which keeps its address, logging, alias and keys."""
 
-import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from tuner.accounts import unprivileged_owner
 from tuner.engines import engine_of, served
 from tuner.engines.base import Build, Engine
 from tuner.errors import BadInput
-from tuner.launcher import launcher_for
+from tuner.launcher import launcher_for, short_hash
 from tuner.launches.address import access_settings, listening_ports, stated_port
 from tuner.launches.command import Command
 from tuner.launches.flags import Options, ServingFlags, sift, split_flags, words_of_flags
@@ -22,28 +21,45 @@ from tuner.launches.variables import withheld_values
 from tuner.records import Final, JobSpec
 from tuner.records.secrets import SECRET_NAME, is_recordable
 from tuner.services.install import Installation
-from tuner.services.units import Verbatim, drop_in, quoted
+from tuner.services.units import Verbatim, quoted
 from tuner.space.knobs import Knobs
 from tuner.store.stored import StoredRun
 
-_FILLED_IN = re.compile(r"""["']?\w+=["']?\$\{\w+\}["']?""")
-"""An assignment whose whole value is another variable's."""
+_FILLED_IN = re.compile(r"""["']?(\w+=["']?)?\$\{?\w+\}?["']?""")
+"""A word, or an assignment, whose whole value is a variable's."""
 
 
 @dataclass(frozen=True)
 class Overlay:
-    """The text of a drop-in that runs FINAL, with notes for the user."""
+    """FINAL as it runs in its owner's unit, with notes for the user."""
 
-    text: str
-    holds_a_secret: bool
-    """Whether the text repeats a key, or another value spelt out on the unit's command line."""
+    unit: Unit
+    launch: ServedCommand
+    secrets: dict[str, str]
+    """The secrets that the owner's command spells out, by the variables that `launch` uses."""
     notes: list[str]
+
+    def passed_on(self, engine: Engine) -> list[str]:
+        """Return the unit's variables that have the same effect under FINAL, whatever their value.
+
+        The others decide what FINAL replaces, or were copied out of a longer value.
+        """
+        theirs = self.unit.settings["ExecStart"][-1]
+        words = (*self.launch.serving, *self.launch.env.values())
+        ours = " ".join(word for word in words if isinstance(word, Verbatim))
+        return [
+            name
+            for name in self.unit.env
+            if name not in (*self.launch.env, *self.launch.unset)
+            if not _is_tuned_variable(engine, name)
+            if _references(name, theirs) == _references(name, ours)
+        ]
 
 
 def overlay_for(
     installation: Installation, run: StoredRun, job: JobSpec, final: Final, serving: Serving
 ) -> Overlay:
-    """Return the drop-in that makes an existing unit run FINAL."""
+    """Return what a drop-in must run to give an existing unit FINAL."""
     engine, name = installation.engine, installation.service.name
     unit = installation.without_our_drop_in()
     names, command = engine.SERVING, unit.command
@@ -71,20 +87,35 @@ def overlay_for(
         )
     kept = replace(command, flags=words_of_flags(accepted))
     _check_nothing_is_lost(engine, name, kept, measured, knobs, options)
-    launch = _in_the_unit(engine, unit, measured, knobs, options)
+    launch, secrets = _in_the_unit(engine, unit, measured, knobs, options)
     if names.port not in access_settings(command, names):  # An upgrade can change the default.
         launch = launch.with_flags({names.port: str(_port(installation, options))})
-    text = drop_in(launch)
     gone = [flag.words[0] for flag in refused if not engine.is_tuned(flag.name, options)]
     notes = [f"This build does not take {name}'s {flag}, so it is left out." for flag in gone]
     unset = [variable for variable in measured.withheld if variable not in command.env]
     notes += replace(measured, withheld=unset).withheld_notes
-    if holds_a_secret := without_secrets(text, unit, names) != text:
-        notes.append(
-            f"The drop-in has to repeat a key or variable from {name}'s ExecStart, so keep it "
-            "private. Move that to an EnvironmentFile, and the drop-in will not hold it."
-        )
-    return Overlay(text, holds_a_secret, notes)
+    return Overlay(unit, launch, secrets, notes)
+
+
+def tuned_part(engine: Engine, unit: Unit) -> str:
+    """Return a hash of all that FINAL replaces in a unit: not its address, logging or keys."""
+    names, command = engine.SERVING, unit.command
+    flags = [
+        flag.words
+        for flag in split_flags(command.flags)
+        if flag.name not in names.unit_owned and not flag.name.startswith(names.logging)
+    ]
+    env = sorted(item for item in command.env.items() if _is_tuned_variable(engine, item[0]))
+    return short_hash([repr((command.prefix, command.program, flags, env))])
+
+
+def _is_tuned_variable(engine: Engine, name: str) -> bool:
+    is_own = name in engine.SERVING.variables.values() or SECRET_NAME.search(name)
+    return engine.affects_server(name) and not is_own
+
+
+def _references(variable: str, line: str) -> int:
+    return len(re.findall(rf"\$\{{?{variable}\b", line))
 
 
 def build_of(run: StoredRun, final: Final, unit_env: Mapping[str, str] | None = None) -> Build:
@@ -105,9 +136,20 @@ def build_of(run: StoredRun, final: Final, unit_env: Mapping[str, str] | None = 
 
 def _in_the_unit(
     engine: Engine, unit: Unit, measured: ServedCommand, knobs: Knobs, options: Options
-) -> ServedCommand:
-    """Return FINAL with the unit's own address, logging, alias and keys, and no stray variable."""
+) -> tuple[ServedCommand, dict[str, str]]:
+    """Return FINAL with the unit's own address, logging, alias and keys, and no stray variable.
+
+    A variable stands for each secret that the unit spells out. Their values are returned too.
+    """
     names, env = engine.SERVING, unit.command.env
+    secrets: dict[str, str] = {}
+
+    def kept(value: str, written: str, is_secret: bool, start: str = "") -> str:
+        if not is_secret or (isinstance(written, Verbatim) and _FILLED_IN.fullmatch(written)):
+            return written
+        secrets[variable := f"TUNE_SECRET_{len(secrets) + 1}"] = value
+        return Verbatim(f"{start}${{{variable}}}")
+
     own = [
         flag for flag in sift(unit.command.flags, options)[0] if flag.spellings & names.unit_owned
     ]
@@ -120,19 +162,25 @@ def _in_the_unit(
     alias_variables = {options[flag].variable for flag in names.alias if flag in options}
     if any(flag.name in names.alias for flag in own) or alias_variables.intersection(env):
         flags = [flag for flag in flags if flag.name not in names.alias]
-    return replace(
+    serving = []
+    for flag in own:
+        is_secret = bool(flag.spellings & names.secrets)
+        serving += [flag.name, *(kept(v, _as_written(v, unit), is_secret) for v in flag.values)]
+    inline = {
+        name: kept(value, _inline(name, unit), not is_recordable(name), f"{name}=")
+        for name, value in unit.inline_env.items()
+        if name not in (*unset, *measured.env)
+    }
+    launch = replace(
         measured,
         measured=words_of_flags(flags),
-        serving=[
-            word
-            for flag in own
-            for word in (flag.name, *(_as_written(v, unit) for v in flag.values))
-        ],
-        env={v: _inline(v, unit) for v in unit.inline_env if v not in unset} | dict(measured.env),
-        unset=unset,
+        serving=serving,
+        env=inline | dict(measured.env),
+        unset=[*unset, *secrets],
         prefix=_beyond_the_units(measured.prefix, unit),
         withheld=[variable for variable in measured.withheld if variable in env],
     )
+    return launch, secrets
 
 
 def _beyond_the_units(prefix: Sequence[str], unit: Unit) -> Sequence[str]:
@@ -176,10 +224,7 @@ def _check_is_a_plain_server(name: str, unit: Unit, measured: ServedCommand) -> 
     What those add, such as a key or a user, would be dropped unseen.
     """
     program = unit.command.program or ""
-    is_script = False
-    with contextlib.suppress(OSError), Path(program).open("rb") as file:
-        is_script = file.read(2) == b"#!"
-    is_server = Path(program).name.startswith("llama") and not is_script
+    is_server = Path(program).name.startswith("llama") and not system.is_script(program)
     through_sudo = re.search(r"\bsudo\s", unit.settings["ExecStart"][-1])
     has_steps = re.search(r"sh -\w*c .*(;|&&).*llama", unit.settings["ExecStart"][-1])
     hidden_by = "sudo" if through_sudo else "a shell" if has_steps else None
@@ -224,7 +269,9 @@ def _as_written(value: str, unit: Unit) -> str:
     """Return a flag's value as the unit spells it, so that a key in a variable is not copied."""
     if value in unit.spellings:
         return Verbatim(unit.spellings[value])
-    if variable := next((name for name, text in unit.command.env.items() if text == value), None):
+    line = unit.settings["ExecStart"][-1]
+    used = (name for name, text in unit.env.items() if text == value and _references(name, line))
+    if variable := next(used, None):
         return Verbatim(f"${{{variable}}}")
     return _literal(value)
 

@@ -3,54 +3,22 @@
 import contextlib
 import os
 import re
+import shlex
 import shutil
-import subprocess
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tuner.errors import BadInput, TuneError
 from tuner.launcher import capture
+from tuner.launches.unit import unit_files
 from tuner.progress import Listener
+from tuner.services.state import PROPERTIES, Condition, State
 
+POLL_S = 0.1
 _TIMEOUT_S = 600  # A unit's own timeouts should end a start or a stop long before this.
-_PROPERTIES = "LoadState,ActiveState,SubState,Result,MainPID,Restart,NRestarts"
-_DEPENDENTS = "RequiredBy,BoundBy,ConsistsOf"
-# The read returns when we close the pipe or die. The pause lets a trial's server exit first.
-_GUARD = 'read _; sleep 1; exec "$@"'
-
-
-@dataclass(frozen=True)
-class State:
-    """A service's state, as `systemctl show` reports it."""
-
-    load: str
-    active: str
-    sub: str
-    result: str
-    pid: int
-    restart_policy: str
-    restarts: int
-
-    @property
-    def exists(self) -> bool:
-        return self.load != "not-found"
-
-    @property
-    def is_crashing(self) -> bool:
-        """Whether the service has failed by itself, or is waiting to be restarted.
-
-        A stop by its owner can also leave it failed: by a timeout, or by a crash on the way out.
-        Such a crash is known by its lack of restarts, since a restart policy retries any other.
-        """
-        never_retried = self.restart_policy in ("always", "on-failure") and not self.restarts
-        stopped = self.result == "timeout" or (never_retried and self.result != "start-limit-hit")
-        gave_up = self.active == "failed" and not stopped
-        return gave_up or self.sub.startswith("auto-restart")
-
-    @property
-    def should_be_running(self) -> bool:
-        """Whether the service's owner means it to be running."""
-        return self.is_crashing or self.active in ("active", "activating", "reloading")
+_STOP_WITH_IT = ("RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf", "PropagatesStopTo")
 
 
 @dataclass(frozen=True)
@@ -83,50 +51,128 @@ class Service:
         """
         return replace(self, name=self.name.removesuffix(".service").replace("@", "-") + suffix)
 
+    def argv(self, *words: str) -> list[str]:
+        """Return a systemctl command for this unit's manager."""
+        return ["systemctl", *self.scope, *words]
+
+    def show(self, *properties: str) -> dict[str, str]:
+        """Return the unit's properties. One that this systemd lacks is empty."""
+        return self._show([self.name], properties)[0]
+
     def state(self) -> State:
-        load, active, sub, result, pid, policy, restarts = self._show(_PROPERTIES)
-        return State(load, active, sub, result, int(pid or 0), policy, int(restarts or 0))
+        return State.of(self.show(*PROPERTIES))
+
+    def settled_state(self) -> State:
+        """Return the state once the service has gone down, if it is on its way there.
+
+        Until then, a stop looks like a restart or a crash.
+        """
+        while (state := self.state()).active == "deactivating":
+            time.sleep(POLL_S)
+        return state
+
+    def is_on_demand(self) -> bool:
+        """Return True if systemd stops the service whenever no other unit needs it."""
+        return self.show("StopWhenUnneeded")["StopWhenUnneeded"] == "yes"
 
     def running_dependents(self) -> list[str]:
-        """Return the active services that stop with this one, and do not start again with it."""
-        names = " ".join(self._show(_DEPENDENTS)).split()
-        services = (replace(self, name=name) for name in names if name.endswith(".service"))
-        return [service.name for service in services if service.state().active == "active"]
+        """Return the running units that stop with this one, however indirectly."""
+        found, nearest = [self.name], [self.name]
+        while nearest:
+            lists = (text for unit in self._show(nearest, _STOP_WITH_IT) for text in unit.values())
+            named = {name for text in lists for name in _names(text)}
+            nearest = self.running_among(sorted(named.difference(found)))
+            found += nearest
+        return found[1:]
 
-    def start_dependents(self, names: Sequence[str]) -> None:
-        if names:
-            self._systemctl("start", "--no-block", *names)
+    def running_among(self, names: Sequence[str]) -> list[str]:
+        """Return those of this manager's units that are running, or waiting to be restarted."""
+        states = map(State.of, self._show(names, PROPERTIES) if names else [])
+        return [
+            name
+            for name, state in zip(names, states, strict=True)
+            if state.condition is Condition.RUNNING or state.active == "activating"
+        ]
+
+    def start_dependents(self, names: Sequence[str], listener: Listener) -> None:
+        """Queue the start of each unit, and warn if systemd refuses any."""
+        if not names:
+            return
+        self._reset_failed(names)
+        try:
+            self._run(self.argv("start", "--no-block", "--", *names))
+        except TuneError as error:
+            listener.warn(f"Not all that ran with {self.name} could be started. {error.cause}")
 
     def files(self) -> list[tuple[str, str]]:
         """Return the path and text of the unit and each drop-in, in the order that they apply."""
-        parts = re.split(r"(?m)^# (/.*\.(?:service|conf))\n", self._systemctl("cat", self.name))
-        return [("", parts[0]), *zip(parts[1::2], parts[2::2], strict=True)]
+        return unit_files(self._run(self.argv("cat", self.name)))
 
-    def do(self, verb: str) -> None:
+    def do(self, verb: str, *options: str) -> None:
         """Run `systemctl VERB` on this unit."""
-        if verb in ("start", "restart"):  # After a crash loop, systemd refuses for a while.
-            with contextlib.suppress(TuneError):
-                self._systemctl("reset-failed", self.name)
-        self._systemctl(verb, self.name)
+        self._run(self.argv(verb, *options, self.name))
+
+    def start(self, verb: str = "start") -> None:
+        """Start or restart the service, and wait until systemd has done so.
+
+        The service does not wait for a script that is ordered before it and is still running. Such
+        a script, as for an upgrade, may itself be waiting for tune.
+        """
+        self._reset_failed([self.name])
+        services = [name for name in _names(self.show("After")["After"]) if ".service" in name]
+        earlier = self._show(services, ("Type", "ActiveState")) if services else []
+        if {"Type": "oneshot", "ActiveState": "activating"} in earlier:
+            self.do(verb, "--job-mode=ignore-dependencies")
+        else:
+            self.do(verb)
+
+    def run_transient(self, settings: Iterable[str], argv: Sequence[str]) -> None:
+        """Start this unit, which has no file, with these settings and this command."""
+        options = [f"--unit={self.name}", *(f"--property={setting}" for setting in settings)]
+        words = [word.replace("$", "$$") for word in argv]
+        self._run(["systemd-run", *self.scope, "--quiet", "--collect", *options, "--", *words])
 
     def reload_files(self) -> None:
-        self._systemctl("daemon-reload")
+        self._run(self.argv("daemon-reload"))
 
-    def _show(self, properties: str) -> list[str]:
-        text = self._systemctl("show", f"--property={properties}", self.name)
-        shown = dict(line.partition("=")[::2] for line in text.splitlines())
-        return [shown.get(name, "") for name in properties.split(",")]
+    def unit_folders(self) -> list[Path]:
+        """Return the folders in which this unit's manager looks for units."""
+        return [Path(name) for name in shlex.split(self._show([], ["UnitPath"])[0]["UnitPath"])]
 
-    def _systemctl(self, *words: str) -> str:
-        """Run systemctl with these arguments and return its output. Raise TuneError if it fails."""
-        argv = ["systemctl", *self.scope, *words]
+    def is_shutting_down(self) -> bool:
+        """Return True if this unit's manager is stopping everything, and so will start nothing."""
+        _, text = capture(self.argv("is-system-running"), os.environ, _TIMEOUT_S)
+        return text.strip() == "stopping"
+
+    def _reset_failed(self, names: Sequence[str]) -> None:
+        """Clear the units' start limits. After a crash loop, systemd refuses for a while."""
+        with contextlib.suppress(TuneError):  # A unit that is not loaded has none.
+            self._run(self.argv("reset-failed", "--", *names))
+
+    def _show(self, names: Sequence[str], properties: Sequence[str]) -> list[dict[str, str]]:
+        """Return the properties of each unit, or of the manager if no unit is named."""
+        text = self._run(self.argv("show", f"--property=Id,{','.join(properties)}", "--", *names))
+        blocks = (
+            dict(line.partition("=")[::2] for line in block.splitlines())
+            for block in text.split("\n\n")
+        )
+        return [{name: block.get(name, "") for name in properties} for block in blocks]
+
+    def _run(self, argv: Sequence[str]) -> str:
+        """Run one of systemd's programs and return its output. Raise TuneError if it fails."""
         exit_code, text = capture(argv, os.environ, _TIMEOUT_S)
         if exit_code == 0:
             return text
+        command = " ".join(w for w in argv if w != "--" and not w.startswith("--property"))[:120]
         message = " ".join(text.split())[:300].rstrip(".") or "it did not finish"
         if re.search("access denied|authentication|permission denied", message, re.IGNORECASE):
-            raise BadInput(f"{' '.join(argv)} is not allowed: {message}.", "Run this as root.")
-        raise TuneError(f"{' '.join(argv)} failed: {message}.", f"See {self.journal}.")
+            raise BadInput(f"{command} is not allowed: {message}.", "Run this as root.")
+        raise TuneError(f"{command} failed: {message}.", f"See {self.journal}.")
+
+
+def _names(listed: str) -> list[str]:
+    """Return the units in a property's value, which quotes a name that has a backslash."""
+    return shlex.split(listed) if '"' in listed else listed.split()
 
 
 def find_service(name: str, *, user: bool = False) -> Service:
@@ -156,31 +202,3 @@ def existing_service(name: str, *, user: bool = False) -> Service:
     if not (service := find_service(name, user=user)).state().exists:
         raise BadInput(f"There is no systemd unit {service.name}.", "Check its name.")
     return service
-
-
-@contextlib.contextmanager
-def stopped(service: Service | None, listener: Listener) -> Iterator[None]:
-    """Stop the service for the length of the block. A guard restarts it if tune is killed."""
-    if not (service and service.state().should_be_running):
-        yield
-        return
-    dependents = service.running_dependents()
-    start = ["systemctl", *service.scope, "start", service.name, *dependents]
-    argv = ["/bin/sh", "-c", _GUARD, "sh", *start]
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(
-        argv, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
-    ) as guard:
-        listener.say(f"Stopping {service.name}. It is started again when tune ends.")
-        try:
-            service.do("stop")
-            yield
-        finally:
-            try:
-                service.do("start")
-                service.start_dependents(dependents)
-                guard.kill()
-                listener.say(f"Started {service.name} again.")
-            except TuneError as error:
-                if service.state().active != "active":
-                    listener.warn(f"{service.name} is DOWN. {error}")

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.errors import BadInput
-from tuner.launches.served import Serving
+from tuner.launches.served import ServedCommand, Serving
 from tuner.preparation.configs import read_config
 from tuner.progress import Listener
 from tuner.records import ConfigModel, Deployment
 from tuner.services.deployment import check_deployable, overlay_files, redacted_diffs
 from tuner.services.install import File, Installation, read_file
-from tuner.services.overlay import build_of
+from tuner.services.overlay import build_of, overlay_for
 from tuner.services.write_back import WriteBack, write_back
 from tuner.store.config_run import ConfigRun
 from tuner.store.files import read_record
@@ -28,6 +28,8 @@ class Update:
     diffs: list[str]
     model: str
     round: int
+    launch: ServedCommand | None = None
+    """What the service's process must then be running, unless it serves a config."""
 
 
 def update_for(
@@ -43,8 +45,12 @@ def update_for(
         return _config_update(installation, run, model or EVERY_MODEL, serving, listener)
     job, final = run.chosen(model, ctx)
     check_deployable(run, job, final)
-    files = overlay_files(installation, run, job, final, serving, listener)
-    return Update(files, redacted_diffs(installation, files), final.model, final.round)
+    overlay = overlay_for(installation, run, job, final, serving)
+    for note in overlay.notes:
+        listener.warn(note)
+    files = overlay_files(installation, overlay)
+    diffs = redacted_diffs(installation, files)
+    return Update(files, diffs, final.model, final.round, overlay.launch)
 
 
 def has_newer_final(run: StoredRun | ConfigRun) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -10,7 +11,8 @@ from pathlib import Path
 
 from tuner.errors import BadInput
 from tuner.launcher import capture
-from tuner.services.install import File, Installation
+from tuner.services.install import File, Installation, is_ours
+from tuner.services.pause import Pause
 from tuner.services.systemctl import Service
 from tuner.services.units import command_line, literal, unit_file
 
@@ -22,6 +24,8 @@ _INHERITED = (
 )
 """The service's settings that decide what its trials may use."""
 _OVERRUN_S = 900
+_A_STOP_IS_NO_FAILURE = ("SuccessExitStatus", "SIGTERM 130")
+"""How a step ends if it is stopped while Python is starting, or while tune is."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,18 @@ class NightlyJob:
     def recovery(self) -> Service:
         """The unit that starts the service after a reboot in the middle of the job."""
         return self.installation.service.sibling("-retune-recover.service")
+
+    @property
+    def pause(self) -> Pause:
+        service = self.installation.service
+        return Pause(service, service.sibling("-retune-pause.service"))
+
+    def is_ending(self) -> bool:
+        """Return True if the job has been stopped or has timed out, or the machine is going down.
+
+        systemd goes on to a job's next step even then, if it was told to ignore a failure.
+        """
+        return self.job.state().active == "deactivating" or self.job.is_shutting_down()
 
     @property
     def paths(self) -> list[Path]:
@@ -92,6 +108,7 @@ class NightlyJob:
             ("ExecStopPost", as_root + self._recovery_command()),
             ("OOMPolicy", "continue"),  # A trial that the kernel kills is only a failed trial.
             ("TimeoutStartSec", str(math.ceil(longest_s))),
+            _A_STOP_IS_NO_FAILURE,
         ]
         job = unit_file(
             f"Start it after an upgrade, or leave that to {self.timer.name}.",
@@ -112,16 +129,35 @@ class NightlyJob:
         )
         return dict(zip(self.paths, map(File, (job, timer, recovery)), strict=True))
 
+    def updates(self) -> dict[Path, File | None]:
+        """Return the installed units that an older tune wrote, with its recovery replaced.
+
+        The rest of each is left as it is, with its schedule and whatever its owner has added.
+        """
+        setting, files = "=".join(_A_STOP_IS_NO_FAILURE), dict[Path, File | None]()
+        for path in filter(is_ours, self.paths):
+            old = path.read_text(encoding="utf-8")
+            text = re.sub(r'(?m)/bin/sh -c "rm -f .*$', lambda _: self._recovery_command(), old)
+            if setting not in text:
+                text = text.replace("\nOOMPolicy=", f"\n{setting}\nOOMPolicy=")
+            if text != old:
+                files[path] = File(text)
+        return files
+
     def _recovery_command(self) -> str:
         """Return a shell command that starts the service if the job left it stopped.
 
-        The command does not use tune, which may be the very thing that is broken.
+        The command does not use tune, which may be the very thing that is broken. In a shutdown it
+        leaves the marker for the next boot.
         """
         service = self.installation.service
-        control = shlex.join(["systemctl", *service.scope])
+        control = shlex.join(service.argv())
         script = (
-            f'rm -f "$3"; test -e "$2" || exit 0; {control} daemon-reload; '
-            f'{control} reset-failed "$1"; {control} start --no-block "$1" $(cat "$2") && rm "$2"'
+            f'rm -f "$3"; test -e "$2" && test "$({control} is-system-running)" != stopping '
+            f"|| exit 0; {control} daemon-reload; "
+            f'{control} reset-failed -- "$1" $(cat "$2") 2>/dev/null; '
+            f'{control} start --no-block "$1" || exit; '
+            f'{control} start --no-block -- "$1" $(cat "$2"); rm "$2"'
         )
         return command_line(
             ["/bin/sh", "-c", script, "sh", service.name, *map(str, (self.paused, self.due))]

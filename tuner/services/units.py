@@ -1,7 +1,9 @@
 """Unit files. Every word is quoted for systemd's own parser, which is not a shell's."""
 
+import glob
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from tuner import system
 from tuner.errors import BadInput
@@ -52,12 +54,15 @@ def service_unit(final: Final, launch: ServedCommand, *, run_as: str | None) -> 
     )
 
 
-def drop_in(launch: ServedCommand) -> str:
+def drop_in(
+    launch: ServedCommand, prefixes: str = "", check: str | None = None, secrets: Path | None = None
+) -> str:
     """Return the text of a drop-in that replaces a unit's ExecStart with `launch`.
 
     The variables go on the command line. As settings they would lose to an EnvironmentFile, and
     would reach the unit's privileged steps. A value that is `Verbatim` is the whole assignment, as
-    the unit has it.
+    the unit has it. `check` is a unit to run before each start, and `secrets` an EnvironmentFile.
+    Of the unit's `prefixes`, @ and : only say how to read its own line.
     """
     words = [word for name in launch.unset for word in ("-u", name)]
     words += [
@@ -65,11 +70,23 @@ def drop_in(launch: ServedCommand) -> str:
         for name, text in _variables(launch)
     ]
     argv = _startable(launch.argv)
-    line = command_line(["/usr/bin/env", *words, *argv] if words else argv)
+    line = re.sub("[@:]", "", prefixes) + command_line(
+        ["/usr/bin/env", *words, *argv] if words else argv
+    )
     comment = "tune rollback undoes it."
     if launch.withheld:
         comment += f"\nThe unit itself sets {', '.join(launch.withheld)}."
-    return unit_file(comment, Service=[("ExecStart", ""), ("ExecStart", line)])
+    service = [("EnvironmentFile", _path_pattern(secrets))] if secrets else []
+    service += [("ExecStart", ""), ("ExecStart", line)]
+    if not check:
+        return unit_file(comment, Service=service)
+    return unit_file(comment, Unit=[("Wants", check), ("After", check)], Service=service)
+
+
+def environment_file(variables: Mapping[str, str]) -> str:
+    """Return the text of an EnvironmentFile."""
+    escaped = {name: re.sub(r'["\\`$]', r"\\\g<0>", value) for name, value in variables.items()}
+    return "".join([f"{MARK}\n", *(f'{name}="{value}"\n' for name, value in escaped.items())])
 
 
 def unit_file(comment: str, **sections: Entries) -> str:
@@ -87,6 +104,11 @@ def command_line(argv: Sequence[str]) -> str:
     return " ".join(w if isinstance(w, Verbatim) else quoted(w.replace("$", "$$")) for w in words)
 
 
+def transient_command(argv: Sequence[str]) -> str:
+    """Return `argv` quoted for a property of systemd-run, in which % is no specifier."""
+    return " ".join(quoted(word.replace("$", "$$")).replace("%%", "%") for word in argv)
+
+
 def quoted(word: str) -> str:
     """Return the word quoted for systemd, with its specifiers and control characters escaped."""
     if re.fullmatch(r"[\w@+=:,./-]+", word, re.ASCII):
@@ -98,6 +120,11 @@ def quoted(word: str) -> str:
 def literal(text: str) -> str:
     """Return the text made safe for a setting that takes the rest of its line, with no quoting."""
     return re.sub(r"[\x00-\x1f\x7f\\]", " ", text).replace("%", "%%")
+
+
+def _path_pattern(path: Path) -> str:
+    """Return the value of a setting that takes wildcards, so that it matches only this path."""
+    return literal(glob.escape(str(path)))
 
 
 def _startable(argv: Sequence[str]) -> list[str]:

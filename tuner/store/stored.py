@@ -12,6 +12,7 @@ from tuner.records import (
     FORMAT_VERSION,
     Builds,
     ConfigManifest,
+    Decline,
     Final,
     JobSpec,
     Ladder,
@@ -26,6 +27,7 @@ from tuner.records import (
 )
 from tuner.space.files import load_saved_space
 from tuner.space.knobs import Knobs, KnobTable
+from tuner.stats import find_decline
 from tuner.store.files import read_record, read_trials
 from tuner.units import format_count
 
@@ -151,6 +153,18 @@ class StoredRun:
         """Return the FINALs that retunes have replaced, oldest first."""
         found = (read_record(path, Final) for path in self.history.glob("*.json"))
         return sorted(filter(None, found), key=lambda final: final.round)
+
+    def history_of(self, final: Final) -> list[Final]:
+        """Return a model's FINALs from its first round to this one."""
+        own = (each for each in self.earlier_finals() if each.model == final.model)
+        return [*(each for each in own if each.round < final.round), final]
+
+    def decline_of(self, final: Final) -> Decline | None:
+        """Return how FINAL falls short of an earlier round's, if it is clearly slower."""
+        history = self.history_of(final)
+        if not (found := find_decline([self.scores_of(each) for each in history])):
+            return None
+        return Decline(faster=history[found[0]], first_slower=history[found[1]])
 
     def job_named(self, model: str | None, ctx: int | None = None) -> JobSpec:
         """Return the job with this model name or path and this context, or raise BadInput.

@@ -15,7 +15,6 @@ from support.command import TUNE, final_in, run_tune, running, script_with, wait
 from support.systemd import NAME, Systemd, needs_analyze, verify
 from tuner.cli.main import main
 from tuner.launches.unit import parse_unit
-from tuner.services.systemctl import State
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="it changes user")
 
@@ -26,6 +25,11 @@ def deploy(rig, systemd, *more, expect=0):
 
 def rollback(rig, systemd, expect=0):
     return run_tune("rollback", rig.run, env=systemd.env, expect=expect)
+
+
+def public_copies_of(secret, systemd):
+    files = (path for path, text in systemd.files().items() if secret in text)
+    return [path.name for path in files if path.stat().st_mode & 0o077]
 
 
 def serve_by_hand(rig, systemd, *settings, raw=""):
@@ -75,8 +79,8 @@ def test_an_existing_unit_is_overlaid_and_keeps_what_is_its_own(tuned, systemd, 
     env = psutil.Process(systemd.unit().state["pid"]).environ()
     assert env.items() >= (final["env"] | {"MINE": "1"}).items()
     assert "LLAMA_ARG_CTX_SIZE" not in env
-    assert systemd.files().keys() - before.keys() == {systemd.drop_in}
-    assert systemd.drop_in.stat().st_mode & 0o777 == 0o600
+    assert public_copies_of("sesame", systemd) == [NAME]
+    assert not any(name.startswith("TUNE_SECRET") for name in env)
     assert all(text in done.stderr for text in ("-ub 128", "+ExecStart=/usr/bin/env", "<key>"))
     assert "sesame" not in done.stdout + done.stderr
 
@@ -100,7 +104,39 @@ def test_a_key_on_the_command_line_is_kept_and_never_shown(tuned, systemd, templ
 
     assert (systemd.ask().status_code, systemd.ask("wrong").status_code) == (200, 401)
     assert "sesame" not in done.stdout + done.stderr
-    assert systemd.drop_in.stat().st_mode & 0o777 == 0o600
+    assert public_copies_of("sesame", systemd) == [NAME]
+    export = ["export", tuned.run, "--format", "systemd", "--drop-in", NAME]
+    assert "spells out a key" in run_tune(*export, env=systemd.env, expect=2).stderr
+
+
+EDITS = [
+    ("env", "KEY=sesame", "KEY=other", False),
+    ("env", "KEY=sesame", "# A comment.\n\nKEY=sesame", False),
+    (NAME, "Environment=NOTE=1", "Environment=NOTE=2", False),
+    (NAME, "Restart=on-failure", "Restart=always\n#ExecStart=/bin/old", False),
+    (NAME, "--jinja", "--jinja \\\n  --swa-full", True),
+    ("env", "CTX=2048", "CTX=1024", True),
+    ("env", "CUDA_VISIBLE_DEVICES=0", "CUDA_VISIBLE_DEVICES=1", True),
+    ("env", "NAME=model", "NAME=other", True),
+    ("env", "KEY=sesame", "KEY=sesame\nLLAMA_ARG_THREADS=3", True),
+    ("env", "--log-file a.log", "--log-file b.log", True),
+]
+
+
+def test_the_drop_in_steps_aside_for_each_edit_that_it_would_hide_and_no_other(tuned, systemd):
+    variables = "KEY=sesame\nCTX=2048\nCUDA_VISIBLE_DEVICES=0\nNAME=model\nMORE=--log-file a.log\n"
+    (systemd.units / "env").write_text(variables)
+    raw = f"-m {tuned.folder}/${{NAME}}.gguf -a ${{NAME}} -c ${{CTX}} --api-key ${{KEY}} $MORE"
+    settings = [f"EnvironmentFile={systemd.units / 'env'}", "Environment=NOTE=1"]
+    systemd.serve([tuned.server, "--jinja"], *settings, raw=raw)
+    deploy(tuned, systemd)
+    installed = systemd.files()
+
+    for name, old, new, steps_aside in EDITS:
+        for path, text in installed.items():
+            path.write_text(text.replace(old, new) if path.name == name else text)
+        systemd.control("start", "llama-tune-check.service")
+        assert systemd.drop_in.exists() != steps_aside, new
 
 
 def test_a_strict_umask_does_not_lock_the_services_user_out(tuned, systemd):
@@ -112,21 +148,6 @@ def test_a_strict_umask_does_not_lock_the_services_user_out(tuned, systemd):
         0o755,
         0o644,
     ]
-
-
-@pytest.mark.parametrize(
-    ("shown", "wanted"),
-    [
-        (("activating", "auto-restart", "exit-code", 0, "always", 3), True),
-        (("failed", "failed", "exit-code", 0, "on-failure", 5), True),
-        (("failed", "failed", "exit-code", 0, "no", 0), True),
-        (("failed", "failed", "timeout", 0, "no", 0), False),
-        (("failed", "failed", "core-dump", 0, "on-failure", 0), False),
-        (("inactive", "dead", "success", 0, "always", 3), False),
-    ],
-)
-def test_a_crash_is_told_from_its_owners_stop(shown, wanted):
-    assert State("loaded", *shown).should_be_running == wanted
 
 
 def test_specifiers_describe_the_manager():
@@ -250,6 +271,8 @@ def add_drop_in(systemd):
         (lambda r, s: add_drop_in(s), [], "would override"),
         (lambda r, s: s.fail({f"show {NAME}": 0}), [], "cannot be reached"),
         (lambda r, s: s.env.update(PATH="/nowhere"), [], "no systemctl"),
+        (lambda r, s: None, ["--unit-dir", "/tmp"], "does not look for"),
+        (lambda r, s: s.serve([r.server], "RefuseManualStop=yes"), ["--nightly"], "has to stop it"),
         (lambda r, s: None, ["--port", 1], "keeps its own --port"),
         (lambda r, s: None, ["--unit", "../x"], "not the name"),
         (lambda r, s: None, ["--at", "03:00"], "Add --nightly"),
@@ -282,7 +305,7 @@ def test_a_dry_run_only_shows_the_change(tuned, systemd):
     serve_by_hand(tuned, systemd)
     shown = json.loads(deploy(tuned, systemd, "--dry-run", "--nightly", "--json").stdout)
 
-    assert (shown["changed"], len(shown["files"]), len(systemd.files())) == (False, 4, 1)
+    assert (shown["changed"], len(shown["files"]), len(systemd.files())) == (False, 6, 1)
     assert "+OnCalendar=03:00" in shown["diff"]
 
 
@@ -301,9 +324,11 @@ def test_root_runs_nothing_that_another_users_folder_names(tuned):
         assert (folder / "users").read_text().split() == [str(run.stat().st_uid)]
 
 
+@pytest.mark.parametrize("may_run_units", [True, False])
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_unit_is_started_again_however_tune_ends(tuned, systemd, ending):
+def test_a_stopped_unit_is_started_again_however_tune_ends(tuned, systemd, ending, may_run_units):
     by_hand = serve_by_hand(tuned, systemd)
+    systemd.fail({} if may_run_units else {"run": 0, "saying": "Access denied"})
     tuned.configure(faults={"hangs_at_load": "--fit"})
     boots, argv = len(tuned.launches), [*TUNE, "retune", tuned.run, "--force", "--stop-unit", NAME]
     with running(argv, systemd.env) as process:

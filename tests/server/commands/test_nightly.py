@@ -1,6 +1,5 @@
 """The nightly job, run from its installed unit, with something going wrong at each step."""
 
-import os
 import signal
 import sys
 
@@ -97,6 +96,40 @@ def test_rolling_all_the_way_back_removes_the_job(tuned, systemd):
     assert "-ngl" not in systemd.running()
 
 
+def edit_unit(systemd, old, new):
+    (unit := systemd.units / NAME).write_text(unit.read_text().replace(old, new))
+    systemd.control("daemon-reload")
+
+
+@pytest.mark.parametrize("restarts", [True, False])
+def test_a_new_key_is_given_to_final_without_a_retune(tuned, systemd, deployed, restarts):
+    edit_unit(systemd, "--jinja", "--jinja --api-key sesame")
+    if restarts:
+        systemd.control("restart", NAME)
+        assert "-ngl" not in systemd.running()
+
+    assert night(systemd)[0] == 0
+    assert systemd.running() == [*deployed[:-2], "--api-key", "sesame", *deployed[-2:]]
+    assert final_in(tuned.run)["round"] == 1
+    run_tune("rollback", tuned.run, env=systemd.env)
+    assert (systemd.ask("none").status_code, "-ngl" in systemd.running()) == (401, False)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("-c 2048", "-c 1024"), ("--jinja", ""), ("Restart", "Environment=GGML_X=1\nRestart")],
+)
+def test_an_edit_that_final_would_undo_fails_the_job(tuned, systemd, old, new):
+    edit_unit(systemd, old, new)
+    tuned.upgrade()
+    pid, (status, journal) = systemd.unit().state["pid"], night(systemd)
+
+    assert (status, "have been edited" in journal, systemd.unit().state["pid"]) == (1, True, pid)
+    tuned.retune("--allow-busy")
+    assert "overrides that" in run_tune("deploy", tuned.run, "--unit", NAME, env=systemd.env).stderr
+    assert night(systemd)[0] == 0
+
+
 def test_a_busy_service_is_not_interrupted(tuned, systemd):
     pid = systemd.unit().state["pid"]
     (tuned.folder / "busy").touch()
@@ -114,12 +147,10 @@ def test_when_no_command_works_it_is_said_loudly(tuned, systemd):
     assert f"{NAME} is DOWN" in journal
 
 
-@pytest.mark.parametrize(
-    "fault", [f"stop {NAME}", "daemon-reload", f"restart {NAME}", f"cat {NAME}"]
-)
+@pytest.mark.parametrize("fault", ["run", "daemon-reload", f"restart {NAME}", f"cat {NAME}"])
 def test_the_service_is_up_after_systemd_refuses_a_step(tuned, systemd, deployed, fault):
     tuned.upgrade()
-    systemd.fail({fault: int(fault.startswith("cat"))})
+    systemd.fail({fault: 3 if fault.startswith("cat") else 0})
 
     assert night(systemd)[0] == 1
     assert systemd.running() == deployed
@@ -129,38 +160,54 @@ def test_the_service_is_up_after_tuning_fails_and_the_first_start_does_too(
     tuned, systemd, deployed
 ):
     tuned.upgrade(faults={"fails_requests": "-lv"})
-    systemd.fail({f"start {NAME}": 0})
+    systemd.fail({f"restart {NAME}": 0})
 
     assert night(systemd)[0] == 1
     assert systemd.running() == deployed
 
 
-def kill_the_step(systemd, _):
-    os.kill(systemd.unit(JOB).state["step"], signal.SIGKILL)
+def kill_the_step(systemd):
+    systemd.unit(JOB).kill(signal.SIGKILL)
 
 
-def time_out(systemd, _):
-    (systemd.home / "time-is-up").touch()
+def stop_the_job(systemd):
+    systemd.control("stop", JOB)
 
 
-def reboot(systemd, manager):
-    manager.kill()
-    kill_the_step(systemd, manager)
-    (systemd.home / "time-is-up").unlink(missing_ok=True)
+def start_the_service(systemd):
+    systemd.control("start", NAME)
+
+
+def reboot(systemd):
+    (systemd.home / "shutting-down").touch()
+    systemd.control("stop", JOB)
+    assert systemd.unit().show()["ActiveState"] == "inactive"
+    (systemd.home / "shutting-down").unlink()
     assert systemd.unit("llama-retune-recover.service").state["enabled"]
     systemd.control("start", "llama-retune-recover.service")
 
 
-@pytest.mark.parametrize("disaster", [kill_the_step, time_out, reboot])
-def test_the_service_is_up_whatever_happens_while_tuning(tuned, systemd, deployed, disaster):
+@pytest.mark.parametrize(
+    ("event", "status", "said"),
+    [
+        (kill_the_step, 1, "tuning did not finish"),
+        (stop_the_job, 0, "retune step was stopped"),
+        (start_the_service, 0, "gave way"),
+        (reboot, 0, "retune step was stopped"),
+    ],
+)
+def test_the_service_is_up_whatever_happens_while_tuning(
+    tuned, systemd, deployed, event, status, said
+):
     tuned.upgrade(faults={"hangs_at_load": "-lv"})
     boots = len(tuned.launches)
     with running([*systemd.argv, "start", JOB], systemd.env) as manager:
         wait_until(lambda: len(tuned.launches) > boots)
         assert systemd.unit().show()["ActiveState"] == "inactive"
-        disaster(systemd, manager)
-        assert manager.wait(30) != 0
+        event(systemd)
+        assert manager.wait(30) == status
 
+    assert (said in systemd.journal(JOB), "DOWN" in systemd.journal(JOB)) == (True, False)
     assert systemd.running() == deployed
     assert not list(systemd.drop_in.parent.glob("tune-*"))
 

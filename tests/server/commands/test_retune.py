@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 from pathlib import Path
+from random import Random
 
 import pytest
 
@@ -20,7 +22,7 @@ from support.command import (
     wait_until,
 )
 from support.servers import real_server
-from tuner.stats import is_clearly_slower
+from tuner.stats import find_decline, is_clearly_slower
 from tuner.store.folder import open_run
 from tuner.store.stored import read_run
 
@@ -220,6 +222,46 @@ def test_only_the_logs_of_recent_rounds_and_of_final_are_kept(tuned):
 )
 def test_a_regression_is_more_than_noise_and_more_than_five_percent(now, before, slower):
     assert is_clearly_slower(now, before) == slower
+
+
+def nights(speeds):
+    return [[speed * 0.995, speed * 1.005] for speed in speeds]
+
+
+@pytest.mark.parametrize(
+    ("speeds", "decline"),
+    [
+        ([100, 96], None),
+        ([100, 96, 92], (0, 1)),
+        ([100, 96, 92, 92], None),
+        ([100, 96, 92, 88, 85], (2, 3)),
+        ([90, 101, 100, 100, 100, 100, 98, 96, 94], (1, 6)),
+        ([100, 100, 100, 80], (2, 3)),
+    ],
+)
+def test_small_losses_add_up_to_one_regression(speeds, decline):
+    assert find_decline(nights(speeds)) == decline
+
+
+def test_a_year_of_ordinary_nights_is_seldom_a_decline():
+    random, year = Random(1), []
+    for _ in range(365):
+        year += nights([100 * random.lognormvariate(0, 0.012)])
+
+    assert sum(bool(find_decline(year[:night])) for night in range(5, 366, 10)) <= 1
+
+
+def test_a_slow_decline_is_regressed_and_names_the_build_that_began_it(tuned):
+    verdicts = []
+    for night in range(1, 5):
+        tuned.upgrade(speed_up=300 * 0.96**night, build=9000 + night)
+        done = run_tune("retune", tuned.run, env=tuned.env, expect=(0, 3))
+        if done.returncode:
+            break
+        verdicts.append(done.stdout)
+
+    assert (done.returncode, len(verdicts) > 0) == (3, True)
+    assert re.search(r"from round 1 began in round 2 on \S+, with .*build 9001", done.stdout)
 
 
 @pytest.mark.parametrize(

@@ -49,5 +49,5 @@ def test_a_value_that_the_unit_spells_out_is_kept_privately_and_never_shown(tune
 
     assert tuned.launches[-1]["env"]["PGPASSWORD"] == "canary 1"
     assert "canary" not in done.stdout + done.stderr
-    assert "Move that to an EnvironmentFile" in done.stderr
-    assert systemd.drop_in.stat().st_mode & 0o777 == 0o600
+    assert "canary" not in systemd.drop_in.read_text()
+    assert systemd.drop_in.with_suffix(".env").stat().st_mode & 0o777 == 0o600
