@@ -16,15 +16,17 @@ from tuner.services.deployment import (
     Change,
     check_deployable,
     check_free_to_change,
-    check_nightly_can_run,
-    give_run_to_service_user,
-    keeps_its_command,
     load_s,
     record_deployment,
     redacted_diffs,
+)
+from tuner.services.edit_check import keeps_its_command
+from tuner.services.install import File, Files, Installation, differences
+from tuner.services.privileges import (
+    check_nightly_can_run,
+    give_run_to_service_user,
     warn_unless_lingering,
 )
-from tuner.services.install import File, Files, Installation, differences
 from tuner.services.systemctl import find_service
 from tuner.services.targets import Update, update_for
 from tuner.services.timer import NightlyJob, Schedule, check_calendar

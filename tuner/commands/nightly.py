@@ -10,16 +10,12 @@ from tuner.launches.served import Serving
 from tuner.progress import Listener, Notices
 from tuner.records import Deployment, NightlyResult, RetuneVerdict
 from tuner.report.phrases import retune_summary
-from tuner.services.deployment import (
-    check_gives_no_rights,
-    check_owner_kept_the_command,
-    is_outdated,
-    load_s,
-    record_deployment,
-)
+from tuner.services.deployment import load_s, record_deployment
+from tuner.services.edit_check import check_owner_kept_the_command, is_outdated
 from tuner.services.health import wait_until_idle
 from tuner.services.install import File, write_file
 from tuner.services.pause import GAVE_WAY, check_can_pause
+from tuner.services.privileges import check_gives_no_rights
 from tuner.services.state import Condition, State
 from tuner.services.systemctl import Service
 from tuner.services.targets import has_newer_final, update_for

@@ -6,13 +6,8 @@ from pathlib import Path
 from tuner.errors import BadInput, TuneError
 from tuner.progress import Listener
 from tuner.records import Deployment
-from tuner.services.deployment import (
-    Change,
-    check_free_to_change,
-    is_outdated,
-    load_s,
-    redacted_diffs,
-)
+from tuner.services.deployment import Change, check_free_to_change, load_s, redacted_diffs
+from tuner.services.edit_check import is_outdated
 from tuner.services.install import File, Installation, is_ours, read_file
 from tuner.services.systemctl import existing_service
 from tuner.services.targets import config_rollback

@@ -10,11 +10,18 @@ import os
 import shlex
 from collections.abc import Collection, Sequence
 
+from tuner import system
 from tuner.errors import TuneError
 from tuner.launcher import capture
+from tuner.launches.address import access_settings
 from tuner.launches.unit import DROP_IN
+from tuner.records import Deployment
 from tuner.services.install import File, Files, Installation, is_ours
+from tuner.services.overlay import tuned_part
 from tuner.services.units import MARK, command_line, literal, unit_file
+from tuner.store.config_run import ConfigRun
+from tuner.store.files import read_record
+from tuner.store.stored import StoredRun
 
 _TIMEOUT_S = 60
 _EDITED = 10
@@ -25,7 +32,8 @@ digest() {{
     unit=$({cat} 2>&1) || {{ echo "$unit" >&2; return 1; }}
     {{
         printf '%s\n' "$unit" | sed '\|^# /.*/{drop_in}$|,\|^# /|d' | uncommented |
-            sed -En ':a; /\\$/ {{ N; ba; }}; /^\s*(ExecStart|\w*Environment\w*)\s*=/p'
+            sed -En -e ':a; /\\$/ {{ N; ba; }}' \
+                -e '/^\s*(ExecStart|WorkingDirectory|\w*Environment\w*)\s*=/p'
         IFS=; for pattern in {files}; do cat $pattern | uncommented; echo; done
     }} 2>/dev/null | grep -Ev '^\s*(Environment="?)?({passed})=\S*\s*$' | sha256sum
 }}
@@ -80,6 +88,7 @@ def check_files(
         "tune rollback removes it.",
         Unit=[
             ("Description", f"Check {literal(service.name)} for edits under tune's drop-in"),
+            *(("After", name) for name in (_writers_of_files(installation) if env_files else [])),
             ("StartLimitIntervalSec", "0"),  # It runs as often as a crashing service restarts.
         ],
         Service=[
@@ -90,7 +99,60 @@ def check_files(
     return {installation.check_script: File(script, 0o600), installation.check_unit: File(unit)}
 
 
-def was_edited(installation: Installation) -> bool:
+def _writers_of_files(installation: Installation) -> list[str]:
+    """Return the units that the service starts after. One may mount or write its variables."""
+    own = ("-tune-check", "-pause")
+    return [
+        name
+        for name in installation.service.starts_after()
+        if name.endswith((".service", ".mount", ".target")) and not any(o in name for o in own)
+    ]
+
+
+def is_outdated(installation: Installation) -> bool:
+    """Return True if the drop-in may not give what the owner's unit now asks for.
+
+    An older tune wrote no check, and made the drop-in private if it had copied a secret into it.
+    """
+    if not is_ours(installation.drop_in) or installation.check_script.exists():
+        return _was_edited(installation)
+    units = (installation.without_our_drop_in(), installation.in_effect())
+    theirs, ours = (access_settings(unit.command, installation.engine.SERVING) for unit in units)
+    return (
+        installation.drop_in.stat().st_mode & 0o777 == 0o600 or not theirs.items() <= ours.items()
+    )
+
+
+def keeps_its_command(run: StoredRun | ConfigRun, installation: Installation) -> bool:
+    """Return False if the owner has edited what FINAL replaces, such as the model or a flag."""
+    record = read_record(run.deployment, Deployment)
+    if not (record and record.replaces and record.unit == installation.service.name):
+        return True
+    return record.replaces == replaced_command(run, installation)
+
+
+def check_owner_kept_the_command(run: StoredRun | ConfigRun, installation: Installation) -> None:
+    """Raise TuneError if deploying FINAL would undo an edit of the owner's."""
+    if not keeps_its_command(run, installation):
+        service = installation.service
+        restart = system.shell_line(service.argv("restart", service.name))
+        raise TuneError(
+            f"{service.name}'s server, model, flags or variables have been edited since FINAL was "
+            "deployed. From its next start it runs as it is written, without FINAL.",
+            f"To tune that, run {restart}, then tune --baseline {service.name} --stop-unit "
+            f"{service.name}, and deploy the new run with --nightly. "
+            f"To go back to FINAL, deploy {run.path} again.",
+        )
+
+
+def replaced_command(run: StoredRun | ConfigRun, installation: Installation) -> str | None:
+    """Return a hash of what a drop-in replaces. A config is edited in place, and has none."""
+    if isinstance(run, ConfigRun):
+        return None
+    return tuned_part(installation.engine, installation.without_our_drop_in())
+
+
+def _was_edited(installation: Installation) -> bool:
     """Return True if the drop-in has stepped aside, or will at the service's next start."""
     if not (is_ours(installation.drop_in) and os.access(installation.check_script, os.R_OK)):
         return installation.set_aside.exists()

@@ -106,7 +106,7 @@ def tuned_part(engine: Engine, unit: Unit) -> str:
         if flag.name not in names.unit_owned and not flag.name.startswith(names.logging)
     ]
     env = sorted(item for item in command.env.items() if _is_tuned_variable(engine, item[0]))
-    return short_hash([repr((command.prefix, command.program, flags, env))])
+    return short_hash([repr((command.prefix, command.program, flags, env, str(command.folder)))])
 
 
 def _is_tuned_variable(engine: Engine, name: str) -> bool:

@@ -75,6 +75,9 @@ class Service:
         """Return True if systemd stops the service whenever no other unit needs it."""
         return self.show("StopWhenUnneeded")["StopWhenUnneeded"] == "yes"
 
+    def starts_after(self) -> list[str]:
+        return sorted(_names(self.show("After")["After"]))
+
     def running_dependents(self) -> list[str]:
         """Return the running units that stop with this one, however indirectly."""
         found, nearest = [self.name], [self.name]
@@ -119,7 +122,7 @@ class Service:
         a script, as for an upgrade, may itself be waiting for tune.
         """
         self._reset_failed([self.name])
-        services = [name for name in _names(self.show("After")["After"]) if ".service" in name]
+        services = [name for name in self.starts_after() if name.endswith(".service")]
         earlier = self._show(services, ("Type", "ActiveState")) if services else []
         if {"Type": "oneshot", "ActiveState": "activating"} in earlier:
             self.do(verb, "--job-mode=ignore-dependencies")

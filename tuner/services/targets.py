@@ -9,9 +9,11 @@ from tuner.launches.served import ServedCommand, Serving
 from tuner.preparation.configs import read_config
 from tuner.progress import Listener
 from tuner.records import ConfigModel, Deployment
-from tuner.services.deployment import check_deployable, overlay_files, redacted_diffs
+from tuner.services.deployment import check_deployable, redacted_diffs
+from tuner.services.edit_check import check_files, is_outdated
 from tuner.services.install import File, Installation, read_file
-from tuner.services.overlay import build_of, overlay_for
+from tuner.services.overlay import Overlay, build_of, overlay_for
+from tuner.services.units import drop_in, environment_file
 from tuner.services.write_back import WriteBack, write_back
 from tuner.store.config_run import ConfigRun
 from tuner.store.files import read_record
@@ -48,7 +50,7 @@ def update_for(
     overlay = overlay_for(installation, run, job, final, serving)
     for note in overlay.notes:
         listener.warn(note)
-    files = overlay_files(installation, overlay)
+    files = _overlay_files(installation, overlay)
     diffs = redacted_diffs(installation, files)
     return Update(files, diffs, final.model, final.round, overlay.launch)
 
@@ -74,6 +76,27 @@ def config_rollback(installation: Installation, run: ConfigRun) -> Update | None
     return Update(
         {path: File(previous.text, current.mode, current.owner), **backup}, [diff], EVERY_MODEL, 0
     )
+
+
+def _overlay_files(installation: Installation, overlay: Overlay) -> dict[Path, File | None]:
+    """Return the drop-in and its check, and a backup of the current drop-in if that differs.
+
+    A drop-in from before the owner's last edit is not kept, since it could revive a revoked key.
+    """
+    secrets = installation.secrets if overlay.secrets else None
+    text = drop_in(overlay.launch, overlay.unit.prefixes, installation.check_unit.name, secrets)
+    passed_on = overlay.passed_on(installation.engine)
+    files = {
+        installation.secrets: File(environment_file(overlay.secrets), 0o600) if secrets else None,
+        **check_files(installation, overlay.unit.env_files, passed_on),
+        installation.set_aside: None,
+    }
+    if is_outdated(installation):
+        files[installation.previous] = None
+    elif (old := read_file(installation.drop_in)) and old.text != text:
+        files[installation.previous] = old
+    files[installation.drop_in] = File(text)
+    return files
 
 
 def _config_update(

@@ -115,6 +115,7 @@ EDITS = [
     (NAME, "Environment=NOTE=1", "Environment=NOTE=2", False),
     (NAME, "Restart=on-failure", "Restart=always\n#ExecStart=/bin/old", False),
     (NAME, "--jinja", "--jinja \\\n  --swa-full", True),
+    (NAME, "Restart=on-failure", "WorkingDirectory=/srv", True),
     ("env", "CTX=2048", "CTX=1024", True),
     ("env", "CUDA_VISIBLE_DEVICES=0", "CUDA_VISIBLE_DEVICES=1", True),
     ("env", "NAME=model", "NAME=other", True),

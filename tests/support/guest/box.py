@@ -54,7 +54,7 @@ class Box:
     def serve(self, *settings, flags=f"{FLAGS} --api-key ${{KEY}}", about=(), running=True):
         """Write llama.service by hand, and start it. Its key is `old`."""
         key = ["Environment=KEY=old"] if "${KEY}" in flags else []
-        service = [f"ExecStart={SERVER} {flags}", *key, *settings]
+        service = [f"ExecStart={SERVER} {flags}", *key, "Environment=OMP_NUM_THREADS=1", *settings]
         account = [] if self.is_user else ["User=llama"]
         self.add_unit("llama.service", about, account + service, running)
         if running:
@@ -120,8 +120,10 @@ class Box:
         return json.loads(self.guest.sh(f"cat {self.run_folder}/{name}"))
 
     def runs_final(self):
-        command = self.record()["command"]
-        return self.argv()[: len(command)] == command
+        final, env = self.record(), self.guest.sh(f"cat /proc/{self.show('MainPID')}/environ")
+        variables = {f"{name}={value}" for name, value in final["env"].items()}
+        has_command = self.argv()[: len(final["command"])] == final["command"]
+        return has_command and variables <= set(env.split("\0"))
 
     def check_is_as_left(self):
         """Check that the owner's units run as they were left, with nothing of tune's beside."""
@@ -130,8 +132,8 @@ class Box:
     def _found(self):
         states = self.run(f"systemctl {'--user ' * self.is_user}is-active {' '.join(self.owners)}")
         running = dict(zip(self.owners, (s == "active" for s in states[1].split()), strict=True))
-        servers = self.guest.run("pgrep llama-server")[1].split()
-        strays = [pid for pid in servers if pid != self.show("MainPID")]
+        servers = self.guest.run("ps -C llama-server -o cgroup=")[1].split()
+        strays = [group for group in servers if not group.endswith("/llama.service")]
         leftovers = self.systemctl("list-units --no-legend '*-pause*' '*-client-*'")
         leftovers += self.sh(f"find {self.units} -name tune-paused -o -name tune-due")
         if (running, strays, leftovers) != (self.owners, [], ""):

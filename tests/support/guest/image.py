@@ -1,4 +1,4 @@
-"""The guest's disks: Debian 12 with tune's dependencies, which is cached, and the code under test.
+"""The guest's disks: Debian with tune's dependencies, which is cached, and the code under test.
 
 Building the first needs root. `make test-service` runs this file first, so that its errors show.
 """
@@ -6,6 +6,7 @@ Building the first needs root. `make test-service` runs this file first, so that
 import compileall
 import hashlib
 import io
+import os
 import shutil
 import subprocess
 import sys
@@ -25,7 +26,9 @@ _PACKAGES = (
     "systemd,systemd-sysv,dbus,dbus-user-session,libpam-systemd,"
     "python3,libgomp1,libstdc++6,curl,procps"
 )
-_SITE = "opt/tune/lib/python3.11/site-packages"
+DEBIAN = os.environ.get("TUNE_TEST_DEBIAN", "bookworm")
+_PYTHON = {"bookworm": "3.11", "trixie": "3.13"}[DEBIAN]
+SITE = f"opt/tune/lib/python{_PYTHON}/site-packages"
 # Each costs seconds under emulation, and serves a person or hardware that the guest lacks.
 _MASKED = [
     "getty.target",
@@ -72,7 +75,9 @@ def system_folder():
     if missing := [name for name in PROGRAMS if not shutil.which(name)]:
         sys.exit(f"{missing[0]} is missing. Install qemu-system-x86, mmdebstrap and e2fsprogs.")
     needs = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
-    recipe = hashlib.sha256(repr((needs, _PACKAGES, _MASKED, _FILES)).encode()).hexdigest()[:12]
+    recipe = hashlib.sha256(repr((DEBIAN, needs, _PACKAGES, _MASKED, _FILES)).encode()).hexdigest()[
+        :12
+    ]
     (home := cache_folder() / "guest").mkdir(parents=True, exist_ok=True)
     with FileLock(home / ".lock"):
         if not (home / recipe).exists():
@@ -84,12 +89,12 @@ def system_folder():
 def _build(scratch, needs):
     root, built = scratch / "root", scratch / "built"
     built.mkdir()
-    _debian("--variant=essential", f"--include={_PACKAGES}", "bookworm", root)
+    _debian("--variant=essential", f"--include={_PACKAGES}", DEBIAN, root)
     _debian(
         "--variant=extract", "--include=linux-image-cloud-amd64", "bookworm", scratch / "kernel"
     )
     shutil.copy(next(scratch.glob("kernel/boot/vmlinuz-*")), built / "vmlinuz")
-    for_guest = ["--python-version=3.11", "--only-binary=:all:", "--target", root / _SITE]
+    for_guest = [f"--python-version={_PYTHON}", "--only-binary=:all:", "--target", root / SITE]
     _run(sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", *for_guest, *needs)
     for name, text in _FILES.items():
         (root / name).parent.mkdir(exist_ok=True)
@@ -98,8 +103,8 @@ def _build(scratch, needs):
         chmod +x /opt/tune/bin/tune
         ln -s /usr/bin/python3 /opt/tune/bin/python
         ln -s /opt/tune/bin/tune /usr/local/bin/
-        ln -s /srv/tested/tuner /{_SITE}/
-        python3 -m compileall -qq -j0 /{_SITE} /usr/lib/python3.11 || true
+        ln -s /srv/tested/tuner /{SITE}/
+        python3 -m compileall -qq -j0 /{SITE} /usr/lib/python{_PYTHON} || true
         useradd --create-home llama
         systemd-machine-id-setup
         systemctl --quiet enable agent.service software.service

@@ -2,7 +2,8 @@
 
 import pytest
 
-from support.guest.box import FLAGS, JOB, QUICK, SERVER
+from support.guest.box import FLAGS, JOB, SERVER
+from support.guest.image import SITE
 
 DROP_IN = "/etc/systemd/system/llama.service.d/zz-tune.conf"
 
@@ -52,6 +53,18 @@ def test_a_key_and_a_port_in_variables_change_with_final_still_in_place(box):
     restart(box, "new", 9090)
 
     assert (box.status("old", 9090), box.status("new", 9090), box.runs_final()) == (401, 200, True)
+
+
+def test_variables_that_another_unit_writes_at_boot_are_no_edit(box):
+    writes = "ExecStart=/bin/sh -c 'sleep 3; echo NOTE=1 >/run/llama.env'"
+    settings = ["Type=oneshot", "RemainAfterExit=yes", writes]
+    box.add_unit("secrets.service", ["Before=llama.service"], settings)
+    box.serve("EnvironmentFile=/run/llama.env", about=["Wants=secrets.service"])
+    box.deploy("")
+    box.guest.reboot()
+    restart(box)
+
+    assert box.runs_final()
 
 
 def test_another_model_is_served_even_after_a_crash_and_the_job_does_not_undo_it(box):
@@ -135,6 +148,29 @@ def test_rollback_can_pass_a_step_that_no_longer_starts(box):
     assert (box.argv()[1:-2], box.sh(f"find {box.units} -name '*tune*'")) == (FLAGS.split(), "")
 
 
+def test_a_routers_config_is_deployed_and_kept_tuned(box):
+    presets = [
+        "[small]",
+        "model = /srv/model.gguf",
+        "ctx-size = 256",
+        "parallel = 1",
+        "threads = 1",
+    ]
+    box.write("/etc/models.ini", *presets)
+    router = f"ExecStart={SERVER} --models-preset /etc/models.ini --port 8080"
+    box.add_unit("llama.service", service=["User=llama", router])
+    box.sh(f"rm -r {box.run_folder}")
+    box.tune_first()
+    box.deploy()
+    box.make_deploy_due()
+    status, journal = box.night()
+    assert (status, "runs FINAL" in journal) == (0, True)
+    assert "fit" in box.sh("cat /etc/models.ini")
+
+    box.sh(f"tune rollback --all {box.run_folder}")
+    assert box.sh("cat /etc/models.ini").splitlines() == presets
+
+
 def test_the_whole_path_with_a_user_unit(box):
     box.become_a_user()
     box.serve("[Install]", "WantedBy=default.target")
@@ -159,10 +195,10 @@ def test_the_whole_path_with_a_user_unit(box):
 def test_what_the_first_release_installed_keeps_working_and_is_brought_up_to_date(box):
     if box.run("test -d /srv/released")[0]:
         pytest.skip("This checkout has no history.")
-    install = "ln -sfn /srv/{}/tuner /opt/tune/lib/python3.11/site-packages/tuner"
+    install = f"ln -sfn /srv/{{}}/tuner /{SITE}/tuner"
     box.sh(f"rm -r {box.run_folder}; {install.format('released')}")
     serve_from_a_variable(box, "old")
-    box.sh(f"tune --baseline llama.service --stop-unit llama {QUICK} --out {box.run_folder}")
+    box.tune_first()
     box.deploy()
     assert "api-key old" in box.sh(f"cat {DROP_IN}")
     box.sh(install.format("tested"))
