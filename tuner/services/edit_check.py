@@ -32,7 +32,7 @@ digest() {{
     unit=$({cat} 2>&1) || {{ echo "$unit" >&2; return 1; }}
     {{
         printf '%s\n' "$unit" | sed '\|^# /.*/{drop_in}$|,\|^# /|d' | uncommented |
-            sed -En -e ':a; /\\$/ {{ N; ba; }}' \
+            sed -En -e ':a; /\\\s*$/ {{ N; ba; }}' \
                 -e '/^\s*(ExecStart|WorkingDirectory|\w*Environment\w*)\s*=/p'
         IFS=; for pattern in {files}; do cat $pattern | uncommented; echo; done
     }} 2>/dev/null | grep -Ev '^\s*(Environment="?)?({passed})=\S*\s*$' | sha256sum

@@ -23,7 +23,7 @@ from tuner.preparation.downloads import cache_folder
 CHECKOUT = Path(__file__).parents[3]
 PROGRAMS = ("qemu-system-x86_64", "mmdebstrap", "mke2fs")
 _PACKAGES = (
-    "systemd,systemd-sysv,dbus,dbus-user-session,libpam-systemd,"
+    "systemd,systemd-sysv,dbus,dbus-user-session,libpam-systemd,passwd,mount,"
     "python3,libgomp1,libstdc++6,curl,procps"
 )
 DEBIAN = os.environ.get("TUNE_TEST_DEBIAN", "bookworm")
