@@ -13,6 +13,8 @@ from simulation.scenarios import RTX_3060, Scenario
 from simulation.shapes import DENSE_8B
 from support import source_build
 from support.cluster import empty_network
+from support.containers import IMAGE, OFFICIAL, private_podman, write_root
+from support.fake_podman import FakeRuntime
 from support.models import write_tiny_model
 from support.rig import Rig
 from support.servers import conda_server, real_server, software_gpus
@@ -26,7 +28,7 @@ TIERS = ["fast", "server", "system"]
 """The folders of the tests, from the cheapest to the dearest."""
 TIER_OF_FIXTURE = {
     **dict.fromkeys(["server", "any_server", "two_vulkan_devices", "tuned"], "server"),
-    **dict.fromkeys(["source_server", "real_moe"], "system"),
+    **dict.fromkeys(["source_server", "real_moe", "podman"], "system"),
 }
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -130,6 +132,29 @@ def systemd(tuned, tmp_path):
     manager = Systemd(tmp_path, tuned.env)
     yield manager
     manager.shut_down()
+
+
+@pytest.fixture
+def fake_runtime(tmp_path, monkeypatch):
+    runtime = FakeRuntime(tmp_path / "runtime")
+    monkeypatch.setenv("PATH", runtime.env["PATH"])
+    return runtime
+
+
+@pytest.fixture(scope="session")
+def _podman(tmp_path_factory):
+    with private_podman(home := tmp_path_factory.mktemp("podman")) as podman:
+        scripts = {"start.sh": '#!/bin/sh\nexec /app/llama-server -m "$MODEL" -c 512\n'}
+        podman.root = write_root(home / "root.tar", source_build.source_server(), scripts)
+        podman.build(IMAGE, podman.root, *OFFICIAL)
+        yield podman
+
+
+@pytest.fixture
+def podman(_podman):
+    """Real Podman, with IMAGE: llama.cpp 1.0.0, set up as its own server image is."""
+    yield _podman
+    _podman.clear()
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tuner.errors import BadInput
 
@@ -48,6 +49,13 @@ def unprivileged_owner(path: Path) -> Account | None:
     What that user wrote must not run as root.
     """
     return owner_of(path) if is_root() and path.stat().st_uid else None
+
+
+def as_user(account: Account | None) -> dict[str, Any]:
+    """Return the arguments with which subprocess starts a program as the account."""
+    if account is None:
+        return {}
+    return {"user": account.uid, "group": account.gid, "extra_groups": account.groups}
 
 
 @contextlib.contextmanager

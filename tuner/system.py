@@ -18,7 +18,7 @@ from typing import IO
 
 import psutil
 
-from tuner.accounts import Account
+from tuner.accounts import Account, as_user
 from tuner.units import MIB
 
 LOOPBACK = "127.0.0.1"
@@ -40,7 +40,11 @@ Performance cores differ by up to a fifth, and efficiency cores have two thirds 
 
 # The guard's second read returns when the pipe closes, which it does however tune dies.
 # It is a grandchild, because a Ray worker that is told to exit first kills its own children.
-_POSIX_GUARD = '(read group || exit; read _; kill -s KILL -- "-$group"); :'
+# Its arguments are run several times, since a daemon may act on a request after its client is dead.
+_POSIX_GUARD = """(
+    read group || exit; read _; kill -s KILL -- "-$group"
+    test $# -gt 0 && for wait in 1 2 4 0; do "$@"; sleep $wait; done
+); :"""
 _WINDOWS_GUARD = (
     "import subprocess, sys; pid = sys.stdin.read().strip();"
     "subprocess.run(['taskkill', '/T', '/F', '/PID', pid], capture_output=True)"
@@ -51,9 +55,16 @@ _POSIX_LAUNCHER = 'echo $$ >&0; ulimit -c 0; exec "$@" </dev/null'
 
 
 def spawn_guarded(
-    argv: Sequence[str], env: Mapping[str, str], output: IO[bytes], account: Account | None = None
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    output: IO[bytes],
+    account: Account | None = None,
+    undo: Sequence[str] = (),
 ) -> tuple[subprocess.Popen[bytes], subprocess.Popen[bytes]]:
-    """Start a child in its own process group, and a guard that kills the group if tune dies."""
+    """Start a child in its own process group, and a guard that kills the group if tune dies.
+
+    The guard then runs `undo`, on POSIX systems.
+    """
     if sys.platform == "win32":
         own_group = subprocess.CREATE_NEW_PROCESS_GROUP
         guard = subprocess.Popen(
@@ -73,11 +84,12 @@ def spawn_guarded(
         os.write(guard.stdin.fileno(), str(child.pid).encode())
         return child, guard
     guard = subprocess.Popen(
-        ["/bin/sh", "-c", _POSIX_GUARD],
+        ["/bin/sh", "-c", _POSIX_GUARD, "sh", *undo],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
+        **as_user(account),
     )
     child = subprocess.Popen(
         ["/bin/sh", "-c", _POSIX_LAUNCHER, "sh", *argv],
@@ -86,9 +98,7 @@ def spawn_guarded(
         stdout=output,
         stderr=output,
         start_new_session=True,
-        user=account.uid if account else None,
-        group=account.gid if account else None,
-        extra_groups=account.groups if account else None,
+        **as_user(account),
     )
     return child, guard
 
@@ -216,6 +226,19 @@ def boot_id() -> str:
     return read_or_empty("/proc/sys/kernel/random/boot_id").strip() or str(psutil.boot_time() // 60)
 
 
+def pid_namespace() -> str:
+    return str((PROCESS_FOLDER / "self/ns/pid").stat().st_ino)
+
+
+def start_ticks(pid: int) -> str:
+    """Return when a process started, in ticks since the boot, or "" if that cannot be read.
+
+    Unlike the time of day, this stays the same when the clock is set.
+    """
+    fields = read_or_empty(PROCESS_FOLDER / str(pid) / "stat").rpartition(")")[2].split()
+    return fields[19] if fields else ""
+
+
 def is_script(program: str) -> bool:
     with contextlib.suppress(OSError), Path(program).open("rb") as file:
         return file.read(2) == b"#!"
@@ -313,6 +336,11 @@ def free_port() -> int:
 def expand_home(path: str) -> Path:
     """Return the path with a leading ~ filled in. Path's own method raises for an unknown user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def exists(path: Path) -> bool:
+    """Return True if tune can see the path. Path's own method raises for one that it may not."""
+    return os.access(path, os.F_OK)
 
 
 def is_readable_file(path: str | Path) -> bool:

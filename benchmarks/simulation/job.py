@@ -12,7 +12,7 @@ from tuner.engines.llamacpp.memory import NO_PIPELINE, Memory
 from tuner.engines.llamacpp.rules import format_shares
 from tuner.engines.llamacpp.solver import Constraints, solve
 from tuner.gpu.memory import Limits
-from tuner.launcher import ProcessLauncher
+from tuner.launchers.process import ProcessLauncher
 from tuner.preparation.jobs import suitable_preset
 from tuner.progress import Listener
 from tuner.records import (

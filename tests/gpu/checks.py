@@ -10,7 +10,7 @@ import pytest
 
 from gpu.card import MIB
 from support.command import is_up, printed_command
-from tuner.launcher import supervised
+from tuner.launchers.process import supervised
 from tuner.system import free_port
 
 MOST_OVERHEAD_MIB = 1536

@@ -18,7 +18,7 @@ import pynvml
 from gpu import models
 from gpu.card import MIB, Card
 from support.command import TUNE, final_in, trials_in
-from tuner.launcher import capture
+from tuner.launchers.process import capture
 
 _POLL_S = 0.02
 _STOP_S = 5

@@ -30,7 +30,7 @@ for name, node in json.loads(sys.argv[1]).items():
 print(json.dumps([cluster.address, raylets]), flush=True)
 sys.stdin.read()
 """
-_RAISE_LOOPBACK = """
+RAISE_LOOPBACK = """
 import fcntl, socket, struct, sys
 fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS
 print("up", flush=True)
@@ -80,7 +80,7 @@ def finish(process, expect=0):
 
 @contextlib.contextmanager
 def empty_network():
-    argv = ["unshare", "-rn", sys.executable, "-S", "-c", _RAISE_LOOPBACK]
+    argv = ["unshare", "-rn", sys.executable, "-S", "-c", RAISE_LOOPBACK]
     with running(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if not holder.stdout.readline():
             pytest.skip("unshare may not make a network namespace here")

@@ -13,7 +13,7 @@ from tuner import system
 from tuner.engines.llamacpp.build import inspect_build, log_flags
 from tuner.engines.llamacpp.downloads import without_downloads
 from tuner.engines.llamacpp.environment import child_environment
-from tuner.launcher import ProcessLauncher, supervised
+from tuner.launchers.process import ProcessLauncher, supervised
 
 
 @functools.cache

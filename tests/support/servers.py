@@ -24,14 +24,22 @@ def real_server(build):
     return conda_server(build) if build.isdigit() else Path(build)
 
 
-def software_gpus():
-    """The environment in which builds with Vulkan see two devices, both of them Mesa's lavapipe."""
-    home = cache_folder() / "mesa-lavapipe"
+def conda_prefix(name, *specs):
+    """Return the folder in which some packages are installed, with all that they need."""
+    home = cache_folder() / name
     home.mkdir(parents=True, exist_ok=True)
     with FileLock(home / ".lock"):
         if not (prefix := next(home.glob("[0-9]*"), None)):
             machine = rattler.VirtualPackage.detect()
-            packages = asyncio.run(rattler.solve([CHANNEL], [home.name], virtual_packages=machine))
-            prefix = install_packages(home.name, packages, home, cache_folder(), Listener())
+            packages = asyncio.run(rattler.solve([CHANNEL], specs, virtual_packages=machine))
+            prefix = install_packages(
+                specs[0].split()[0], packages, home, cache_folder(), Listener()
+            )
+    return prefix
+
+
+def software_gpus():
+    """The environment in which builds with Vulkan see two devices, both of them Mesa's lavapipe."""
+    prefix = conda_prefix("mesa-lavapipe", "mesa-lavapipe")
     driver = next(prefix.glob("share/vulkan/icd.d/lvp*.json"))
     return {"VK_DRIVER_FILES": str(driver), "GGML_VK_VISIBLE_DEVICES": "0,0"}

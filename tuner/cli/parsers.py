@@ -174,7 +174,8 @@ def add_hardware_options(add: Add, *, compares: bool = False) -> None:
     add("--gpus", metavar="LIST",
         help="numbers as in nvidia-smi, UUIDs, names like Vulkan0 or RPC0, all (default) or none")
     add("--server", metavar="PATH", action=Servers if compares else LastOnly,
-        help="llama-server, its folder, or conda-forge[=BUILD] to install one (default: PATH)"
+        help="llama-server, its folder, docker:IMAGE, podman:IMAGE, or conda-forge[=BUILD] to "
+             "install one (default: PATH)"
              + ("; repeat it to compare builds" if compares else ""))
     add("--headroom", dest="headroom_mib", metavar="MIB", type=checked(parse_mib),
         help=f"leave this much free on each GPU (default: {HardwareOptions.headroom_mib})")
@@ -254,7 +255,8 @@ def export_parser() -> Parser:
         help=", ".join(FORMATS))
     add("--output", metavar="FILE", type=path, help="default: standard output")
     add("--trial", metavar="N", type=count(1), help="export this trial's flags in FINAL's place")
-    add("--drop-in", metavar="NAME", help="systemd: a drop-in for this existing unit")
+    add("--drop-in", metavar="NAME",
+        help="the existing unit, Compose file or Quadlet to write a drop-in or override for")
     _add_serving_options(add)
     return parser
 
@@ -264,7 +266,7 @@ def retune_parser() -> Parser:
                         "If anything has changed, find the settings that are best now.", _VERDICTS)
     add = parser.add_argument
     add("--server", metavar="PATH", action=LastOnly,
-        help="move to this llama-server (default: the run's)")
+        help="move to this llama-server or image (default: the run's)")
     add("--force", action="store_true", help="retune even if nothing has changed")
     add("--time", dest="time_s", metavar="20m", type=checked(parse_duration_s),
         help="the most time to spend (default: the run's --time)")

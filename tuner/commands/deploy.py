@@ -12,6 +12,7 @@ from tuner.launches.served import ServedCommand, Serving
 from tuner.launches.unit import service_settings
 from tuner.progress import Listener
 from tuner.records import Final, first_tune_s
+from tuner.services.containers import check_owns_its_containers
 from tuner.services.deployment import (
     Change,
     check_deployable,
@@ -81,6 +82,7 @@ def deploy(request: DeployRequest, listener: Listener) -> Change:
         new: dict[Path, File | None] = {installation.unit: File(text)}
         update = Update(new, redacted_diffs(installation, new), final.model, final.round, launch)
         settings, enable = service_settings(text), [service]
+        check_owns_its_containers(service, settings, launch.container)
     files, shown = dict(update.files), list(update.diffs)
     units: Files
     if request.nightly:

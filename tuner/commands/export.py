@@ -14,10 +14,10 @@ from tuner.store.output import existing_text
 
 
 def export(request: ExportRequest) -> Export:
-    if request.format != "systemd" and (request.user or request.run_as or request.drop_in):
-        raise BadInput(
-            "--user, --run-as and --drop-in are for --format systemd.", "Leave them out."
-        )
+    if request.format != "systemd" and (request.user or request.run_as):
+        raise BadInput("--user and --run-as are for --format systemd.", "Leave them out.")
+    if request.drop_in and request.format not in ("systemd", "compose", "quadlet"):
+        raise BadInput("--drop-in is for --format systemd, compose or quadlet.", "Leave it out.")
     if request.run_as and (request.user or request.drop_in):
         raise BadInput("--run-as is for a new system unit.", "Leave it out.")
     if isinstance(run := read_any_run(request.run), ConfigRun):

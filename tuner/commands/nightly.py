@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tuner import system
 from tuner.commands.retune import RetuneRequest, is_due, reasons_to_retune, retune
 from tuner.errors import TuneError
+from tuner.launchers.container import remove_orphans
 from tuner.launches.served import Serving
 from tuner.progress import Listener, Notices
 from tuner.records import Deployment, NightlyResult, RetuneVerdict
@@ -119,6 +120,8 @@ def finish(run: StoredRun | ConfigRun, job: NightlyJob) -> Summary | None:
     """
     if not job.due.exists() or job.is_ending():
         return None
+    for container in filter(None, (each.manifest.server.container for each in run.runs)):
+        remove_orphans(container.runtime)  # A trial's would hold the memory that the service needs.
     job.pause.release()
     service, notices, (token, _) = job.installation.service, Notices(), _token(job)
     if token == GAVE_WAY:

@@ -9,7 +9,6 @@ from tuner import system
 from tuner.engines import engine_of, served
 from tuner.engines.base import Build
 from tuner.errors import BadInput, TuneError
-from tuner.launcher import launcher_for
 from tuner.launches.flags import sift, words_of_flags
 from tuner.launches.variables import launch_variables, with_withheld_values
 from tuner.preparation.changes import find_changes
@@ -17,6 +16,7 @@ from tuner.preparation.environment import Environment, detect_environment
 from tuner.preparation.jobs import JobFactory
 from tuner.preparation.options import GpuChoice
 from tuner.preparation.request import RunningOptions
+from tuner.preparation.servers import Program, stored_program
 from tuner.progress import Listener
 from tuner.records import Final, Launch, Manifest, RetuneResult, RetuneVerdict, Verdict
 from tuner.records.secrets import without_variables
@@ -100,10 +100,11 @@ def _retune_run(run: StoredRun, request: RetuneRequest, listener: Listener) -> R
     check_retunable(run)
     if not (finals := run.finals()):
         raise BadInput(f"{run.path} has no FINAL to retune.", "Finish it with tune resume.")
-    server = engine_of(run.manifest).find_server(request.server or run.manifest.server.command[0])
-    changes = reasons_to_retune(run)
-    if server != run.manifest.server.command:
-        changes.insert(0, f"--server {server[0]}")
+    server = stored_program(engine_of(run.manifest), run.manifest.server, request.server)
+    if (title := server.title) == run.manifest.server.title:
+        changes = reasons_to_retune(run)
+    else:  # The old image may be gone.
+        changes = [f"--server {title}", *([] if server.container else reasons_to_retune(run))]
     if changes or request.force or request.new_reference:
         verdicts, failures = _next_round(request, server, listener)
     else:
@@ -142,7 +143,7 @@ def is_due(run: StoredRun) -> bool:
         return True
 
 
-def _next_round(request: RetuneRequest, server: list[str], listener: Listener) -> Outcomes:
+def _next_round(request: RetuneRequest, server: Program, listener: Listener) -> Outcomes:
     """Tune again, from the current settings, on whatever the server and hardware have become."""
     # Optuna and pandas take a second to import, which a retune that finds no change can do without.
     from tuner.execution.retry import recover_lost_trial
@@ -183,13 +184,13 @@ def _next_round(request: RetuneRequest, server: list[str], listener: Listener) -
 
 
 def _environment_now(
-    folder: RunFolder, server: list[str], number: int, listener: Listener
+    folder: RunFolder, server: Program, number: int, listener: Listener
 ) -> tuple[Environment, Manifest]:
     """Detect the environment, and return it with the manifest of the new round."""
     previous, engine = folder.manifest, engine_of(folder.manifest)
     launch = with_withheld_values(previous.launch, folder.trials, listener)
     variables = launch_variables(launch) | engine.config_file_overrides(listener)
-    build = engine.inspect_build(server, variables, launcher_for(server))
+    build = server.inspect(engine, variables)
     gpus = GpuChoice(previous.hardware.gpus, launch.rpc)
     environment = detect_environment(engine, build, variables, previous.jobs, gpus, listener)
     # The current FINAL replaces the user's baseline, and a retune always validates.

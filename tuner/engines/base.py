@@ -7,9 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from tuner.errors import BadInput
 from tuner.gpu.matching import ServerView
 from tuner.gpu.memory import Limits
-from tuner.launcher import Launcher
+from tuner.launchers.base import Launcher, Variables
 from tuner.launches.command import Command
 from tuner.launches.config import FlagChange, ModelConfig
 from tuner.launches.flags import Options, ServingFlags
@@ -40,6 +41,14 @@ HOST = "Host"
 HOST_RAM = "host RAM"
 AFTER_DASHES, IN_BASELINE = "after --", "in the baseline"
 """Where a user's flags were written, as an error says it."""
+
+
+class NotThisEngine(BadInput):
+    """A program's help is not that of the engine that asked for it."""
+
+    def __init__(self, cause: str, remedy: str, help_text: str) -> None:
+        super().__init__(cause, remedy)
+        self.help_text = help_text
 
 
 class Model(Protocol):
@@ -286,7 +295,7 @@ class EngineJob(ABC):
     @abstractmethod
     def trial_launch(
         self, trial: TrialSpec, port: int, prefixes: SavedPrefixes | None
-    ) -> tuple[list[str], dict[str, str]]:
+    ) -> tuple[list[str], Variables]:
         """Return the whole command and environment that start a trial's server on loopback."""
 
     @abstractmethod
@@ -322,12 +331,17 @@ class Engine(Protocol):
     KNOBS: KnobTable
     SERVING: ServingFlags
     JOB: type[EngineJob]
+    PROGRAMS_IN_IMAGES: Sequence[str]
+    """Where to look for the server in an image that starts something else."""
 
     def locate_server(self, given: str | None) -> Path:
         """Return the file that --server stands for, without running it."""
 
     def find_server(self, given: str | None) -> list[str]:
         """Return the command that starts the server."""
+
+    def command_of(self, program: str) -> list[str]:
+        """Return the command that starts a program as the server, with any subcommand."""
 
     def install_server(
         self, version: str | None, cache: Path, listener: Listener, *, cpu_only: bool
@@ -336,10 +350,11 @@ class Engine(Protocol):
 
     def inspect_build(
         self, command: Sequence[str], env: Mapping[str, str], launcher: Launcher
-    ) -> Build: ...
+    ) -> Build:
+        """Ask a server for its flags and version. Raise NotThisEngine if it is another kind."""
 
-    def build_files(self, command: Sequence[str]) -> list[Path]:
-        """Return the files whose content tells one build from another."""
+    def build_files(self, command: Sequence[str], launcher: Launcher) -> list[Path]:
+        """Return the files on this machine whose content tells one build from another."""
 
     def code_loaded_elsewhere(self, manifest: Manifest) -> list[Path]:
         """Return the code that the server loads from outside its build, which can also change."""
@@ -399,7 +414,7 @@ class Engine(Protocol):
     ) -> int:
         """Predict the context that the build would give each request of a launch."""
 
-    def child_environment(self, env: Mapping[str, str], unset: Collection[str]) -> dict[str, str]:
+    def child_environment(self, env: Mapping[str, str], unset: Collection[str]) -> Variables:
         """Return tune's own environment, with `env` in place of all that affects the server."""
 
     def inherit_environment(

@@ -18,9 +18,9 @@ from tuner.gpu.card import Card
 from tuner.gpu.memory import Meter
 from tuner.gpu.occupancy import check_gpus_idle, claim_gpus
 from tuner.gpu.selection import select_gpus
-from tuner.launcher import launcher_for
 from tuner.launches.variables import launch_variables
 from tuner.preparation.changes import find_changes, server_has_changed
+from tuner.preparation.servers import stored_program
 from tuner.progress import Listener, Notices
 from tuner.records import Gpu, Hardware, Manifest, Progress, Server, Trial, TrialSpec, VramPeak
 from tuner.records.secrets import without_variables
@@ -56,8 +56,8 @@ def _checked_build(manifest: Manifest) -> Build:
     if missing := [path for path in (program, *paths) if not Path(path).exists()]:
         raise Mismatch(f"{missing[0]} is missing")
     try:
-        server, variables = engine.find_server(program), launch_variables(manifest.launch)
-        build = engine.inspect_build(server, variables, launcher_for(server))
+        variables = launch_variables(manifest.launch)
+        build = stored_program(engine, manifest.server).inspect(engine, variables)
         changed = find_changes(manifest, hardware=False)
     except TuneError as error:
         raise Mismatch(error.cause.rstrip(".")) from error

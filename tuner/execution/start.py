@@ -13,7 +13,6 @@ from tuner.execution.baseline_server import observe, wait_for_user_to_stop
 from tuner.execution.pool import WorkerPool
 from tuner.execution.retry import recover_lost_trial
 from tuner.execution.run import ActiveRun, cluster, exclusive_hardware, tune_models
-from tuner.launcher import launcher_for
 from tuner.launches.variables import launch_variables, with_withheld_values
 from tuner.preparation.baselines import Baseline
 from tuner.preparation.changes import HARDWARE, find_changes
@@ -28,6 +27,7 @@ from tuner.preparation.environment import (
 from tuner.preparation.jobs import JobFactory
 from tuner.preparation.options import GpuChoice, resolve_options
 from tuner.preparation.request import Request, RunningOptions
+from tuner.preparation.servers import stored_program
 from tuner.progress import Listener
 from tuner.records import JobSpec, Launch, Manifest
 from tuner.report.page import write_report
@@ -101,7 +101,9 @@ def observed(
         identity = observe(options, environment, listener)
     if not identity:
         return inspection
-    if identity.name == str(options.facts.model):  # It was started with the path made absolute.
+    model = options.facts.model
+    if model and identity.name == str(options.build.launcher.server_path(model)):
+        # It was started with the path made absolute.
         identity = identity.model_copy(update={"name": options.facts.model_as_written})
     options = resolve_options(request, replace(baseline, identity=identity), listener)
     return inspection_of(options, environment)
@@ -191,8 +193,8 @@ def same_environment(
     """Detect the environment, and refuse it if new trials could not be compared with the old."""
     previous, engine = folder.manifest, engine_of(folder.manifest)
     launch = launch or with_withheld_values(previous.launch, folder.trials, listener)
-    server, variables = engine.find_server(previous.server.command[0]), launch_variables(launch)
-    build = engine.inspect_build(server, variables, launcher_for(server))
+    variables = launch_variables(launch)
+    build = stored_program(engine, previous.server).inspect(engine, variables)
     if not (changed := find_changes(previous, pending)):
         gpus = GpuChoice(previous.hardware.gpus, launch.rpc)
         environment = detect_environment(engine, build, variables, pending, gpus, listener)

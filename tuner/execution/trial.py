@@ -15,7 +15,7 @@ from tuner.engines import engine_of
 from tuner.engines.base import HOST, EngineJob, Symptom
 from tuner.gpu.card import Card
 from tuner.gpu.memory import RELEASE_S, MemoryWatch, Meter, wait_for_release, with_spill
-from tuner.launcher import ServerProcess
+from tuner.launchers.base import ServerProcess
 from tuner.progress import Listener
 from tuner.records import (
     Blame,

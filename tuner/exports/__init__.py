@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:  # tune --help reads the registry, and must import nothing heavy.
     from tuner.exports.base import Exporter
 
-FORMATS = ("systemd", "shell", "json", "preset", "llama-swap", "csv", "optuna")
+FORMATS = (
+    "systemd",
+    "shell",
+    "json",
+    "preset",
+    "llama-swap",
+    "compose",
+    "quadlet",
+    "csv",
+    "optuna",
+)
 
 
 def exporter(name: str) -> "Exporter":

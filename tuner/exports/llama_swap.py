@@ -17,6 +17,7 @@ from ruamel.yaml.util import load_yaml_guess_indent
 from tuner import system
 from tuner.engines.base import Engine
 from tuner.exports.base import Export, Source, provenance_pattern
+from tuner.launchers.base import short_hash
 from tuner.launches.config import Unmergeable
 from tuner.launches.flags import FLAG, Options, ServingFlags
 from tuner.launches.llama_swap_cmd import Model, parse_config, split
@@ -129,10 +130,12 @@ def _name(final: Final, launch: ServedCommand) -> str:
 
 
 def _entry(launch: ServedCommand) -> dict[str, Any]:
-    """Return FINAL's entry: its `cmd`, `proxy` and any `env`."""
-    names, proxied = launch.names, launch.without(*_connection_flags(launch.names))
+    """Return FINAL's entry: its `cmd` and `proxy`, and any `env` or `cmdStop`."""
+    names, name = launch.names, f"tune-{short_hash(launch.measured)[:8]}"
+    proxied = launch.on_host_network().supervised(name).without(*_connection_flags(names))
+    env = launch.outer_env
     # llama-swap's env list cannot unset a variable, or keep ${...} from being taken for a macro.
-    as_list = not launch.unset and not any("${" in text for text in launch.env.values())
+    as_list = not launch.outer_unset and not any("${" in text for text in env.values())
     line = system.shell_line(proxied.argv) if as_list else proxied.shell_line()
     # Empty quotes hide from llama-swap what looks like a macro, a comment line or a continued line.
     line = line.replace("${", "$''{").replace("\n", "''\n''")
@@ -140,8 +143,10 @@ def _entry(launch: ServedCommand) -> dict[str, Any]:
         "cmd": f"{line} {names.host} {system.LOOPBACK} {names.port} ${{PORT}}",
         "proxy": f"http://{system.LOOPBACK}:${{PORT}}",
     }
-    if as_list and launch.env:
-        entry["env"] = [f"{name}={text}" for name, text in launch.env.items()]
+    if as_list and env:
+        entry["env"] = [f"{variable}={text}" for variable, text in env.items()]
+    if launch.container:  # llama-swap would kill the client, and leave the container.
+        entry["cmdStop"] = system.shell_line([proxied.argv[0], "stop", name])
     return entry
 
 
@@ -210,7 +215,7 @@ def _split_off_model(text: str, name: str) -> tuple[dict[str, Any], dict[str, An
 
 def _update_entry(name: str, theirs: Any, ours: Mapping[str, Any], engine: Engine) -> list[str]:
     """Give the user's entry FINAL's command and variables. Return notes on what that affects."""
-    theirs["cmd"], theirs["proxy"] = ours["cmd"], ours["proxy"]
+    theirs.update({key: ours[key] for key in ("cmd", "proxy", "cmdStop") if key in ours})
     measured = {_variable(each): each for each in ours.get("env", [])}
     env = deepcopy(theirs.get("env") or [])  # An anchor may share the list with other entries.
     key_variable = engine.SERVING.variables[engine.SERVING.key]
@@ -231,7 +236,7 @@ def _update_entry(name: str, theirs: Any, ours: Mapping[str, Any], engine: Engin
             f"{name}'s env had {', '.join(unmeasured)}. FINAL was measured without that, "
             "so it is removed."
         )
-    if kept := [key for key in ("cmdStop", "checkEndpoint") if theirs.get(key)]:
+    if kept := [key for key in ("cmdStop", "checkEndpoint") if theirs.get(key) and key not in ours]:
         notes.append(f"{name} keeps its {' and '.join(kept)}. Check that this suits the new cmd.")
     return notes
 

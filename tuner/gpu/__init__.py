@@ -1,10 +1,11 @@
 """The machine's GPUs as their drivers see them, and the registry of GPU vendors."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 from typing import Protocol
 
 from tuner.gpu.card import Card
+from tuner.records import RunOption, Runtime
 
 _VENDORS = ("nvidia", "amd", "intel")
 """The vendors' modules in this package, in the order in which their cards are listed."""
@@ -20,6 +21,9 @@ class Vendor(Protocol):
     """The variables that hide cards, each with the backend that reads it as a list of cards."""
 
     def cards(self) -> list[Card]: ...
+
+    def container_options(self, cards: Iterable[Card], runtime: Runtime) -> list[RunOption]:
+        """Return the options that give a container these cards."""
 
 
 def vendors() -> list[Vendor]:

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Collection
+from pathlib import Path
 
 from tuner import system
-from tuner.gpu.card import Card, DrmCard, Reading
+from tuner.gpu.card import Card, DrmCard, Reading, node_options
 from tuner.records import Device
 from tuner.units import MIB
 
 NAME, DEVICE_PATTERN = "AMD", r"^ROCm|AMD|Radeon"
 MASKS = {"ROCR_VISIBLE_DEVICES": "ROCm", "HIP_VISIBLE_DEVICES": "ROCm"}
+container_options = node_options
 
 
 class AmdCard(DrmCard):
@@ -35,6 +37,9 @@ class AmdCard(DrmCard):
     def carve_out_mib(self, device: Device) -> int:
         """Return the VRAM that the firmware set aside, which ROCm leaves unused if it has GTT."""
         return 0 if device.backend == "ROCm" else self._read_mib("mem_info_vram_total") or 0
+
+    def nodes(self) -> list[Path]:
+        return [Path("/dev/kfd"), *super().nodes()]  # ROCm's, for every card.
 
     def busy_percent(self) -> int | None:
         return self._read_int("gpu_busy_percent")

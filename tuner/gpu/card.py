@@ -2,14 +2,15 @@
 
 import contextlib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from tuner import system
-from tuner.records import Device
+from tuner.accounts import is_root
+from tuner.records import Device, RunOption, Runtime
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,10 @@ class Card:
     def busy_percent(self) -> int | None:
         return None
 
+    def nodes(self) -> list[Path]:
+        """Return the device files through which a program uses the card."""
+        return []
+
 
 @dataclass(frozen=True)
 class DrmCard(Card):
@@ -73,6 +78,10 @@ class DrmCard(Card):
             for number, folder in enumerate(sorted(ours, key=lambda folder: folder.name))
         ]
 
+    def nodes(self) -> list[Path]:
+        names = (each.name for each in sorted(self.folder.glob("drm/*")))
+        return [Path("/dev/dri", name) for name in names if name.startswith(("card", "render"))]
+
     def users(self) -> list[int]:
         return [pid for pid in psutil.pids() if self.clients(pid)]
 
@@ -89,3 +98,17 @@ class DrmCard(Card):
                         if fields.get("drm-pdev") == self.pci:
                             found[fields.get("drm-client-id", "")] = fields
         return found
+
+
+def node_options(cards: Iterable[Card], runtime: Runtime) -> list[RunOption]:
+    """Return the options that give a container the cards' device files and their groups."""
+    owners = {node: _group_of(node) for card in cards for node in card.nodes()}
+    groups = {str(group) for group in owners.values() if group}
+    if groups and runtime is Runtime.PODMAN and not is_root():
+        groups = {"keep-groups"}  # Its user namespace has no number for the machine's groups.
+    devices = [("--device", str(node)) for node, group in owners.items() if group is not None]
+    return [*devices, *(("--group-add", group) for group in sorted(groups))]
+
+
+def _group_of(node: Path) -> int | None:
+    return node.stat().st_gid if node.exists() else None

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Collection, Iterable
 
-from tuner.gpu.card import Card, DrmCard, Reading
+from tuner.gpu.card import Card, DrmCard, Reading, node_options
 from tuner.records import Device
 from tuner.units import GIB, MIB
 
 NAME, DEVICE_PATTERN = "Intel", r"^SYCL|Intel"
 MASKS = {"ONEAPI_DEVICE_SELECTOR": None}
+container_options = node_options
 _VRAM_FIELD = re.compile(r"drm-resident-(vram|local)\d+")  # As xe and i915 name the region.
 _MAPPED_FIELD = re.compile(r"drm-resident-gtt")
 _UNITS = {"": 1, "KiB": 1024, "MiB": MIB, "GiB": GIB}

@@ -11,7 +11,7 @@ import psutil
 
 from tuner import system
 from tuner.gpu.card import Card, Reading
-from tuner.launcher import ServerProcess
+from tuner.launchers.base import ServerProcess
 from tuner.records import Failure, Gpu, Shortage, Status, VramPeak
 
 RELEASE_S = 20

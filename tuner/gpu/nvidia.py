@@ -1,14 +1,15 @@
 """NVIDIA cards, through NVML. Any query can fail, and no failure stops a run."""
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import pynvml
 
 from tuner.gpu.card import Card, Reading
-from tuner.records import Device
+from tuner.launchers.run_line import gpu_options
+from tuner.records import Device, RunOption, Runtime
 from tuner.units import MIB
 
 NAME, DEVICE_PATTERN = "NVIDIA", r"^CUDA|NVIDIA|GeForce|Tesla|Quadro"
@@ -68,6 +69,11 @@ def cards() -> list[Card]:
                 name = _query(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU"
                 found.append(NvidiaCard(NAME, number, uuid, name, pci, handle))
     return found
+
+
+def container_options(cards: Iterable[Card], runtime: Runtime) -> list[RunOption]:
+    """Return the options by which NVIDIA's Container Toolkit gives a container the cards."""
+    return gpu_options(runtime, [card.id for card in cards], None)
 
 
 def driver_version() -> str | None:

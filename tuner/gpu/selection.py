@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 import psutil
 
 from tuner.errors import BadInput
-from tuner.gpu import mask_variables, nvidia
+from tuner.gpu import mask_variables, nvidia, vendors
 from tuner.gpu.card import Card
 from tuner.gpu.matching import UUID_PREFIXES, Match, ServerView, match_cards
 from tuner.gpu.nvidia import CUDA_MASK
 from tuner.progress import Listener
-from tuner.records import Device, Gpu
+from tuner.records import Device, Gpu, RunOption, Runtime
 from tuner.units import MIB
 
 Selection = tuple[list[Gpu], dict[str, str]]
@@ -54,6 +54,27 @@ def select_gpus(
     if len(set(numbers)) < len(chosen):
         numbers = list(range(len(chosen)))
     return [_gpu(number, match) for number, match in zip(numbers, chosen, strict=True)], dict(env)
+
+
+def container_options(wanted: str, runtime: Runtime) -> list[RunOption]:
+    """Return the options that give a container the cards that `wanted` can mean.
+
+    A number stands for that card of each vendor, and a device's name for any card, because only
+    the server inside can say which it means.
+    """
+
+    def can_mean(word: str, card: Card) -> bool:
+        if word.isdecimal():
+            return int(word) == card.number
+        if word.upper().startswith(UUID_PREFIXES):
+            return card.id.lower().startswith(word.lower())
+        return word.lower() != "none" and not _is_remote(word)
+
+    options = []
+    for vendor in vendors():
+        if cards := [c for c in vendor.cards() if any(can_mean(w, c) for w in words_of(wanted))]:
+            options += vendor.container_options(cards, runtime)
+    return list(dict.fromkeys(options))
 
 
 def words_of(wanted: str) -> list[str]:

@@ -9,6 +9,14 @@ from pathlib import Path
 
 from tuner.errors import BadInput
 from tuner.launches import programs
+from tuner.launches.containers import compose
+from tuner.launches.containers.run_line import (
+    Contents,
+    RunLine,
+    contents_of,
+    parse_run_line,
+    runtime_of,
+)
 from tuner.launches.flags import ServingFlags
 from tuner.launches.pasted import as_shell
 from tuner.launches.programs import USE_RUNNING, name_of
@@ -18,8 +26,9 @@ from tuner.launches.shell.evaluator import Shell
 from tuner.launches.shell.flow import TooLong
 from tuner.launches.shell.syntax import BadSyntax
 from tuner.launches.shell.values import cause_of, mark_in, unknown_in, without_marks
+from tuner.records import Container
 from tuner.records.secrets import is_recordable, is_tuning_variable
-from tuner.system import EXEC_ARGUMENTS, WINDOWS, is_readable_file
+from tuner.system import EXEC_ARGUMENTS, WINDOWS, expand_home, is_readable_file
 
 _ONLY_ASKS = re.compile(r"--?(h|help|version|list-\w+)")
 _NAMES_A_SERVER = re.compile(r"""(?<![\w.-])llama(-server(\.exe)?| serve)["']?\s+-""")
@@ -46,13 +55,33 @@ class Command:
     ram_limit_mib: int | None = None
     """The most memory that its unit lets it use."""
     home: Path | None = field(default=None, compare=False)
-    """The home folder of its unit's user, where the server looks for cached models."""
+    """The home folder of its unit's or container's user, where the server caches models."""
+    container: Container | None = None
+    """The container that it runs in. The program, flags and folder are then as it sees them."""
+    image_env: dict[str, str] = field(default_factory=dict)
+    """The variables of that container's image, which `env` overrides."""
+    contents: Contents | None = field(default=None, compare=False)
+    """That container's run line, and what it starts before any shell or wrapper is followed."""
+    service: str | None = field(default=None, compare=False)
+    """Its name in a Compose file."""
     scripts: list[Path] = field(default_factory=list, compare=False)
     """The scripts that were read to find it."""
     is_picked: bool = field(default=False, compare=False)
     """Whether --only chose it among several servers."""
     notes: list[str] = field(default_factory=list, compare=False)
     """What the user should be told about how it was read."""
+
+    @property
+    def whole_env(self) -> dict[str, str]:
+        """All the variables that the server would have."""
+        home = {"HOME": str(self.home)} if self.home else {}
+        return {**(self.image_env if self.container else os.environ), **home, **self.env}
+
+    def host_path(self, written: str) -> Path | None:
+        """Return where a path in the flags is on this machine, or None if only an image has it."""
+        if self.container:
+            return self.container.outside(Path(os.path.normpath(self.folder / written)))
+        return self.folder.absolute() / expand_home(written)
 
 
 def parse_command(
@@ -83,10 +112,44 @@ def command_of(words: list[str], env: dict[str, str], folder: Path) -> Command:
     return follow(first_call(words, env, folder), folder, strict=True)
 
 
-def script_variables(path: Path) -> dict[str, str]:
-    """Return the variables that a script gives its server, or none if it cannot be read."""
+def command_in(line: RunLine, client_env: Mapping[str, str], folder: Path) -> Command:
+    """Return the server's command in the container that a run line starts."""
+    contents = contents_of(line, client_env, folder)
+    image, words = contents.image, programs.without_image_script(contents.words)
+    call = programs.unwrapped(first_call(words, contents.env, contents.workdir, image.env))
+    if contents.has_shell:
+        reader = _Reader(contents.workdir, strict=True, reads_scripts=False)
+        reader.start(call)
+        call = reader.only_server()
+    if not (call.words and programs.is_server(call.words)) or call.prefix:
+        started = name_of([*call.prefix, call.words or ["nothing"]][0][0])
+        raise programs.other_launch(call.words or ["sh"]) or BadInput(
+            f"{line.image} starts {started}, and tune cannot see what that does with its server.",
+            "Start the container and use --baseline running, or name the server with --entrypoint.",
+        )
+    if mark := mark_in(*call.words, *call.env.values()):
+        raise _refusal(mark)
+    program, *rest = call.words
+    is_root = (line.last("--user") or image.user).partition(":")[0] in ("", "0", "root")
+    return Command(
+        program=os.path.normpath(Path(call.folder, program)) if "/" in program else program,
+        flags=rest[1:] if programs.has_subcommand(rest) else rest,
+        env=call.env,
+        folder=Path(call.folder),
+        ram_limit_mib=contents.ram_limit_mib,
+        home=Path(image.env.get("HOME") or ("/root" if is_root else "/")),
+        container=contents.container,
+        image_env=call.inherited,
+        contents=contents,
+    )
+
+
+def script_variables(path: Path, service: str | None = None) -> dict[str, str]:
+    """Return the variables that a script or Compose file gives its server, if it can be read."""
+    call = first_call([str(path.absolute())], {}, Path())
+    reader = _Reader(Path(), strict=False, only=[service] if service else None)
     try:
-        found = follow(first_call([str(path.absolute())], {}, Path()), Path(), strict=False)
+        found = reader.command(call, lambda: reader.start(call))
     except BadInput:
         return {}
     return {name: value for name, value in found.env.items() if UNKNOWN not in value}
@@ -123,6 +186,8 @@ class _Reader:
     serving: ServingFlags | None = None
     only: Sequence[str] | None = None
     """What --only says, or None where it has no say."""
+    reads_scripts: bool = True
+    """False inside a container, whose files are not this machine's."""
     trace: Trace = field(default_factory=Trace)
     servers: list[Call] = field(default_factory=list)
     faults: list[tuple[Call, BadInput]] = field(default_factory=list)
@@ -146,7 +211,7 @@ class _Reader:
             except (TooLong, RecursionError):
                 cause = "The baseline's loops or functions go on for longer than tune follows them."
                 raise BadInput(cause, USE_RUNNING) from None
-            return replace(self._finished(self._the_server(), first), is_picked=self.is_picked)
+            return replace(self._finished(self.only_server(), first), is_picked=self.is_picked)
         except BadInput as error:
             call = programs.unwrapped(first)
             is_a_program = name_of(call.words[0] if call.words else "sh") not in programs.SHELLS
@@ -184,12 +249,20 @@ class _Reader:
             self._flags(call)
         elif name in programs.SHELLS:
             self._shell(call)
-        elif script := self._script_of(call):
+        elif programs.is_container(call.words):  # Podman's docker is itself a script.
+            self._container(call)
+        elif self.reads_scripts and (script := self._script_of(call)):
             self._script(call, script)
         elif programs.is_server(call.words):
             if not (self.under_way and any(map(_ONLY_ASKS.fullmatch, call.words[1:]))):
                 self._found(call)
-        elif self.strict and name in ("tmux", "screen"):
+        else:
+            self._not_a_server(call)
+
+    def _not_a_server(self, call: Call) -> None:
+        """Follow a program that may start one, and take note of any other."""
+        name = name_of(call.words[0])
+        if self.strict and name in ("tmux", "screen"):
             self._session(call)
         elif name not in _BYSTANDERS:
             self._other(call)
@@ -208,6 +281,34 @@ class _Reader:
                 self._other(call)
         else:
             self._other(call)
+
+    def _container(self, call: Call, project: compose.Project | None = None) -> None:
+        """Count a container as a server if it seems one, and each such service of a project."""
+        try:
+            project = project or compose.project_started_by(call.words, Path(call.folder))
+            if project:
+                self._project(call, project)
+            elif not runtime_of(call.words):
+                self._other(call)
+            elif parse_run_line(call.words).seems_a_server:
+                self._found(call)
+            elif self.under_way:
+                self.faults.append((call, _cannot_follow(name_of(call.words[0]), call)))
+            else:
+                self.others.append(call)
+        except BadInput as error:
+            self.faults.append((call, error))
+
+    def _project(self, call: Call, project: compose.Project) -> None:
+        if mark := mark_in(*map(str, project.files), *project.options):
+            raise _refusal(mark)
+        for path in project.files:
+            self.trace.read(path)
+        env = {k: value for k, value in (call.inherited | call.env).items() if not mark_in(value)}
+        for service in compose.servers_of(project, env):
+            self.notes += service.notes
+            place = f"as {service.name}"
+            self._found(replace(call, words=service.line.words, service=service.name, place=place))
 
     def _found(self, call: Call) -> None:
         self.servers.append(call)
@@ -263,7 +364,7 @@ class _Reader:
         elif rest and _is_compiled(Path(call.folder, rest[0])):
             cause = f"The baseline gives {rest[0]} to {name}, but it is a program and not a script."
             self.faults.append((call, BadInput(cause, f"Start it without {name}.")))
-        elif rest and not rest[0].startswith("-"):
+        elif rest and not rest[0].startswith("-") and self.reads_scripts:
             self._script(replace(call, words=rest), Path(call.folder, rest[0]))
         else:
             self.faults.append((call, _cannot_follow(name, call)))
@@ -294,6 +395,9 @@ class _Reader:
                 self._found(call if on_path else replace(call, words=[str(path), *arguments]))
             return
         try:
+            if programs.is_compose_file(self.trace.read(path)):
+                self._container(call, compose.project_of(path))
+                return
             text = self._text_of(path)
         except BadInput as error:
             self.faults.append((call, error))
@@ -315,7 +419,7 @@ class _Reader:
             raise BadInput(f"{path} is a Windows script, which tune cannot read.", USE_RUNNING)
         return text if text.startswith("#!") or path.suffix == ".sh" else as_shell(text)
 
-    def _the_server(self) -> Call:
+    def only_server(self) -> Call:
         """Return the only server that is started. Raise BadInput if there is not exactly one."""
         if not self.servers:
             if self.faults:
@@ -340,8 +444,8 @@ class _Reader:
         return first
 
     def _picked(self, servers: list[Call]) -> Call:
-        """Return the server that --only numbers. Raise BadInput, with a list, if it names none."""
-        numbered = {str(number): call for number, call in enumerate(servers, 1)}
+        """Return the server that --only picks. Raise BadInput, with a list, if it names none."""
+        numbered = {call.service or str(number): call for number, call in enumerate(servers, 1)}
         if self.only and len(self.only) == 1 and self.only[0] in numbered:
             self.notes.append(
                 "The baseline's other servers are left out. If they share a GPU with this one, "
@@ -393,7 +497,6 @@ class _Reader:
         words = [programs.on_this_system(word, folder) for word in words]
         if folder == self.folder.absolute():
             folder = self.folder
-        prefix = [word for each in call.prefix for word in self._prefix(each, call)]
         notes += [
             f"The baseline unsets {name}, but tune's own environment has it. Unset it there too."
             for name in first.inherited
@@ -403,19 +506,18 @@ class _Reader:
             notes.append(
                 f"As things are now, the script would exit {self.early_exit}. tune read on."
             )
-        program = None if words[0].startswith("-") else words.pop(0)
-        if program and "/" in program:
-            program = str(folder / program)
-        elif program and "PATH" in env:
-            program = _which(program, call) or program
-        if program and not _which(program, call) and _which(program.removesuffix(".exe"), call):
-            program = program.removesuffix(".exe")
+        if runtime_of(words):
+            inner = command_in(parse_run_line(words), call.inherited | env, folder)
+            notes += [f"{name_of(each[0])} is not applied to the trials." for each in call.prefix]
+            return replace(inner, service=call.service, scripts=self.trace.files, notes=notes)
+        program = None if words[0].startswith("-") else _located(words.pop(0), folder, call)
         if not WINDOWS and any(re.match(r"[A-Za-z]:\\", word) for word in call.words):
             notes.append(
                 "The baseline has paths on a Windows drive, which this system lacks. "
                 "Change them, or give --server and --model."
             )
         flags = words[1:] if programs.has_subcommand(words) else words
+        prefix = [word for each in call.prefix for word in self._prefix(each, call)]
         return Command(program, flags, env, folder, prefix, scripts=self.trace.files, notes=notes)
 
     def _known(self, text: str) -> str:
@@ -443,6 +545,16 @@ def _is_ours(variable: str) -> bool:
 def _which(program: str, call: Call) -> str | None:
     folders = (call.inherited | call.env).get("PATH")
     return shutil.which(program, path=without_marks(folders) if folders else None)
+
+
+def _located(program: str, folder: Path, call: Call) -> str:
+    """Return a program as tune would have to name it, from its own folder and PATH."""
+    if "/" in program:
+        program = str(folder / program)
+    elif "PATH" in call.env:
+        program = _which(program, call) or program
+    has_stray_suffix = not _which(program, call) and _which(program.removesuffix(".exe"), call)
+    return program.removesuffix(".exe") if has_stray_suffix else program
 
 
 def _essence(call: Call) -> object:

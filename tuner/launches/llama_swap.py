@@ -10,6 +10,8 @@ from tuner import system
 from tuner.errors import BadInput
 from tuner.launches.command import Command, command_of
 from tuner.launches.config import Entry, ModelConfig
+from tuner.launches.containers.network import ALONE
+from tuner.launches.flags import split_flags, words_of_flags
 from tuner.launches.llama_swap_cmd import MACRO, VARIABLE, Model, parse_config, split, text_of
 from tuner.launches.llama_swap_groups import loaded_together
 from tuner.launches.yaml_text import BadYaml
@@ -140,6 +142,11 @@ def _without_port(command: Command, port: str) -> Command:
     for index in reversed(range(len(flags))):
         if flags[index : index + 2] == ["--port", port]:
             del flags[index : index + 2]
+    if container := command.container:  # It may be published, as -p ${PORT}:8080.
+        command = replace(
+            command, container=container.model_copy(update={"serving_options": ALONE})
+        )
+        flags = words_of_flags(f for f in split_flags(flags) if f.name not in ("--host", "--port"))
     return replace(command, flags=flags)
 
 

@@ -179,7 +179,8 @@ def other_launch(words: list[str]) -> BadInput | None:
     """Return the refusal for a command that starts a container, or another kind of server."""
     name = name_of(words[0])
     if is_container(words):
-        return container_refusal(f"The baseline starts its server through {name}")
+        verb = next(word for word in words if word in _STARTS_A_CONTAINER)
+        return container_refusal(f"The baseline starts its server through {name} {verb}")
     if re.fullmatch(r"python[\d.]*|uvx?", name):
         modules = [word for word in words[1:4] if word != "run" and not word.startswith("-")]
         name = re.sub(r"^(vllm|sglang)\..*", r"\1", name_of(modules[0])) if modules else name
@@ -194,20 +195,32 @@ def other_launch(words: list[str]) -> BadInput | None:
 def container_refusal(subject: str) -> BadInput:
     """Return the refusal of a container. `subject` is a clause that names its format."""
     return BadInput(
-        f"{subject}, and containers are not supported yet.",
-        "Give --baseline the flags of the server inside it, and --server a llama-server that is "
-        "installed on this machine.",
+        f"{subject}, which tune cannot follow.",
+        "Give --baseline a docker run or podman run line, a Compose file or a Quadlet. Or start "
+        "the container with Docker or Podman, and use --baseline running.",
     )
 
 
+def without_image_script(words: list[str]) -> list[str]:
+    """Return the command that llama.cpp's `full` image runs for these words, or else the words."""
+    if words[1:2] in (["--server"], ["-s"]) and name_of(words[0]) == "tools.sh":
+        return ["./llama-server", *words[2:]]
+    return words
+
+
+def is_compose_file(text: str) -> bool:
+    has_services = re.search(r"(?m)^services:", text) and not text.startswith("#!")
+    return bool(has_services and re.search(r"(?m)^\s+(image|build|extends):", text))
+
+
 def container_format(path: Path, text: str) -> str | None:
-    """Return the name of a container file's format, with its article. None for any other file."""
-    if path.suffix in (".container", ".kube", ".pod") or re.search(r"(?m)^\[Container\]", text):
-        return "a Podman quadlet"
+    """Return the name, with its article, of a container's format that tune does not read."""
+    if path.suffix in (".kube", ".pod"):
+        return f"a Quadlet of the kind {path.suffix}"
     if text.startswith("#!"):
         return None
-    if re.search(r"(?m)^services:", text) and re.search(r"(?m)^\s+(image|build|extends):", text):
-        return "a Compose file"
+    if re.search(r"(?m)^\[Container\]", text):
+        return "a Quadlet whose name does not end in .container"
     if re.search(r"(?m)^apiVersion:", text) and re.search(r"(?m)^\s+containers:", text):
         return "a Kubernetes manifest"
     if re.search(r"(?m)^FROM \S", text) and re.search(r"(?m)^(RUN|CMD|ENTRYPOINT|COPY) ", text):

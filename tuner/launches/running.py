@@ -5,14 +5,16 @@ import os
 import re
 import shutil
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import psutil
 
 from tuner import system
 from tuner.errors import BadInput
-from tuner.launches.command import Command
-from tuner.launches.programs import container_refusal
+from tuner.launches.command import Command, command_in
+from tuner.launches.containers.running import RunningContainer, is_in_container, running_containers
+from tuner.records.secrets import is_tuning_variable
 from tuner.units import MIB
 
 _SERVER = re.compile(r"llama-(server|swap)[\w.-]*")
@@ -32,12 +34,19 @@ class RunningServer:
     def pid(self) -> int:
         return self.process.pid
 
+    @cached_property
+    def container(self) -> RunningContainer | None:
+        listed = running_containers() if is_in_container(self.pid) else []
+        return next((each for each in listed if each.holds(self.process)), None)
+
     @property
     def unit(self) -> str | None:
         """The systemd service that exists to run the server.
 
         A server that was started by hand or by cron is also in some service, but not its own.
         """
+        if self.container:
+            return self.container.unit
         with contextlib.suppress(psutil.Error):
             if self.process.terminal() or "INVOCATION_ID" not in self.process.environ():
                 return None
@@ -46,8 +55,12 @@ class RunningServer:
     @property
     def title(self) -> str:
         """The program's name, process id and unit. The arguments may hold a key."""
-        unit = f", {self.unit}" if self.unit else ""
-        return f"{Path(self.command.program or '').name} (pid {self.pid}{unit})"
+        about = [
+            f"pid {self.pid}",
+            f"in {self.container.name}" if self.container else "",
+            self.unit,
+        ]
+        return f"{Path(self.command.program or '').name} ({', '.join(filter(None, about))})"
 
     @property
     def is_alive(self) -> bool:
@@ -63,8 +76,8 @@ class RunningServer:
 
     def launch(self) -> Command:
         """Return the whole command, with the process's environment, folder and limits."""
-        if _is_in_container(self.pid):
-            raise container_refusal(f"{self.title} runs in a container")
+        if is_in_container(self.pid):
+            return self._launch_in_container()
         try:
             env, folder = self.process.environ(), Path(self.process.cwd())
             program = self._program(env, folder)
@@ -86,6 +99,22 @@ class RunningServer:
             prefix=prefix,
             ram_limit_mib=limit // MIB if limit else None,
         )
+
+    def _launch_in_container(self) -> Command:
+        """Return the process's own command, whichever script of the image has started it."""
+        if not self.container:
+            raise BadInput(
+                f"{self.title} runs in a container that neither docker nor podman lists for you.",
+                "Run tune as the container's owner, or give --baseline its run line.",
+            )
+        line = self.container.run_line(self.process.cmdline())
+        with contextlib.suppress(psutil.AccessDenied):  # A script may have set more, or moved.
+            added = self.process.environ().items() - self.container.env.items()
+            options = [("--env", f"{name}={text}") for name, text in sorted(added) if _is_own(name)]
+            if (folder := self.process.cwd()) != self.container.workdir:
+                options.append(("--workdir", folder))
+            line = replace(line, options=[*line.options, *options])
+        return command_in(line, {}, Path())
 
     def _program(self, env: dict[str, str], folder: Path) -> str:
         """Return the path that the server was started by, which keeps a link to the build."""
@@ -125,10 +154,9 @@ def _command_of(process: psutil.Process) -> Command | None:
     return None
 
 
-def _is_in_container(pid: int) -> bool:
-    """Return True if the process has another id in a namespace below ours."""
-    status = system.read_or_empty(system.PROCESS_FOLDER / str(pid) / "status")
-    return bool(re.search(r"(?m)^NSpid:\s+\d+\s+\d", status))
+def _is_own(variable: str) -> bool:
+    """Return True if the variable is one that a server reads, and not a shell's leftover."""
+    return is_tuning_variable(variable) or variable.startswith(("LLAMA_", "HF_"))
 
 
 def _affinity_prefix(process: psutil.Process) -> list[str]:

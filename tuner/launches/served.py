@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Self
 
 from tuner import system
+from tuner.launchers.run_line import Inner, inner_command, run_line
+from tuner.launches.containers.network import on_host_network, outer_address
 from tuner.launches.flags import ServingFlags, split_flags, words_of_flags
-from tuner.records import Final, Launch
+from tuner.records import Container, Final, Launch
 from tuner.records.secrets import without_variables
 
 _SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^ ])+""")
@@ -42,16 +44,46 @@ class ServedCommand:
     prefix: Sequence[str] = ()
     """The programs that the server is started through. They are not part of `measured`."""
 
+    container: Container | None = None
+    """The container that it runs in. All the other fields then describe the server inside."""
+
     @classmethod
-    def of(cls, final: Final, launch: Launch, names: ServingFlags) -> Self:
+    def of(
+        cls, final: Final, launch: Launch, names: ServingFlags, container: Container | None = None
+    ) -> Self:
         unset = [name for name in launch.unset_env if name not in final.env]
         env = without_variables(final.env, launch.withheld_env)
-        measured, withheld = final.command[len(launch.prefix) :], launch.withheld_env
-        return cls(names, measured, launch.serving_flags, env, unset, withheld, launch.prefix)
+        measured, serving = final.command[len(launch.prefix) :], launch.serving_flags
+        return cls(
+            names, measured, serving, env, unset, launch.withheld_env, launch.prefix, container
+        )
 
     @property
     def argv(self) -> list[str]:
-        return [*self.prefix, *self.measured, *self.serving]
+        """The command to run on this machine, in `outer_env` and without `outer_unset`."""
+        if not self.container:
+            return [*self.prefix, *self.measured, *self.serving]
+        env = {**self.env, **dict.fromkeys(self.withheld)}
+        return run_line(self.container, self.inner, self.container.serving_options, env)
+
+    @property
+    def inner(self) -> Inner:
+        assert self.container
+        return inner_command(self.container, [*self.measured, *self.serving], self.unset)
+
+    @property
+    def outer_env(self) -> Mapping[str, str]:
+        return {} if self.container else self.env
+
+    @property
+    def outer_unset(self) -> Sequence[str]:
+        return () if self.container else self.unset
+
+    @property
+    def address(self) -> tuple[str | None, str | None]:
+        """The host and port at which it is reached on this machine, as far as they are stated."""
+        host, port = self.value_of(self.names.host), self.value_of(self.names.port)
+        return outer_address(self.container, host, port) if self.container else (host, port)
 
     def value_of(self, *spellings: str) -> str | None:
         """Return the last value that the command gives a flag under any of these spellings."""
@@ -68,26 +100,54 @@ class ServedCommand:
         added = [word for pair in flags.items() for word in pair]
         return replace(self, serving=[*self.without(*flags).serving, *added])
 
+    def reached_by(self, flags: Mapping[str, str]) -> "ServedCommand":
+        """Return the command with these serving flags, where an address is one on this machine."""
+        moves = self.container and not {self.names.host, self.names.port}.isdisjoint(flags)
+        return (self.on_host_network() if moves else self).with_flags(flags)
+
+    def on_host_network(self) -> "ServedCommand":
+        """Return the command with its container on this machine's network, at the same address."""
+        if not self.container:
+            return self
+        address = dict(zip((self.names.host, self.names.port), self.address, strict=True))
+        moved = replace(self, container=on_host_network(self.container))
+        return moved.with_flags({flag: value for flag, value in address.items() if value})
+
+    def supervised(self, name: str) -> "ServedCommand":
+        """Return the command with its container in the foreground, under a name to stop it by."""
+        if not self.container:
+            return self
+        own = ("--name", "--detach", "--restart", "--rm")
+        kept = [option for option in self.container.serving_options if option[0] not in own]
+        options = {"serving_options": [("--rm", None), ("--name", name), *kept]}
+        return replace(self, container=self.container.model_copy(update=options))
+
     def with_defaults(self, flags: Mapping[str, str]) -> "ServedCommand":
         """Return the command with those of the flags that it does not already have."""
         return self.with_flags({k: v for k, v in flags.items() if self.value_of(k) is None})
 
     def shell_line(self) -> str:
-        return system.shell_line(self.argv, self.env, self.unset)
+        return system.shell_line(self.argv, self.outer_env, self.outer_unset)
 
     @property
     def withheld_notes(self) -> list[str]:
-        if not self.withheld:
-            return []
-        return [
-            f"The baseline also set {', '.join(self.withheld)}. tune does not save those values, "
-            "which could be secret, so set any that the server needs."
-        ]
+        notes = []
+        if self.withheld:
+            notes.append(
+                f"The baseline also set {', '.join(self.withheld)}. tune does not save those "
+                "values, which could be secret, so set any that the server needs."
+            )
+        if self.container and self.container.left_out:
+            notes.append(
+                f"The baseline's container also had {', '.join(self.container.left_out)}. "
+                "tune does not save those, which could hold a secret, so add any that you need."
+            )
+        return notes
 
     @property
     def exposure_notes(self) -> list[str]:
         """A warning, if other machines could use the server without a key."""
-        host = self.value_of(self.names.host) or system.LOOPBACK
+        host = self.address[0] or system.LOOPBACK
         private = host in (system.LOOPBACK, "localhost", "::1") or host.endswith(".sock")
         if private or self.value_of(self.names.key_file):
             return []

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from tuner import system
 from tuner.errors import BadInput
-from tuner.launcher import capture
+from tuner.launchers.process import capture
 from tuner.launches import unit_settings
 from tuner.launches.command import UNKNOWN, Command, first_call, follow
+from tuner.launches.containers import quadlet
 from tuner.launches.unit_settings import Settings
 from tuner.text import read_text
 
@@ -27,8 +28,9 @@ Reader = Callable[[Path], str]
 
 
 def is_unit(text: str) -> bool:
-    """Return True if the text is a service's name or path, and not a command."""
-    return text.endswith(".service") and (not re.search(r"\s", text) or bool(_file_of(Path(text))))
+    """Return True if the text is a service's name or path, or a Quadlet's, and not a command."""
+    is_one_name = not re.search(r"\s", text) or bool(_file_of(Path(text)))
+    return text.endswith((".service", quadlet.SUFFIX)) and is_one_name
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,11 @@ class Unit:
     env: dict[str, str]
     """The variables that the unit's settings and environment files set."""
     env_files: list[str]
-    """The path or pattern of each EnvironmentFile."""
+    """The path or pattern of each EnvironmentFile, and of each --env-file of its container."""
     prefixes: str
     """The characters before ExecStart's program, such as + for full privileges."""
+    argv: list[str]
+    """ExecStart's words, with its variables and specifiers filled in."""
 
 
 @dataclass(frozen=True)
@@ -140,14 +144,20 @@ def _parse(source: _Source, read: Reader, *, strict: bool) -> Unit:
     limits = unit_settings.limits(plain) if strict else unit_settings.Limits()
     call = replace(first_call(words, env, folder, given), prefix=limits.prefix, cpus=limits.cpus)
     command = follow(call, folder, strict=strict)
-    notes, home = [*command.notes, *limits.notes], Path(given["HOME"])
-    command = replace(command, ram_limit_mib=limits.ram_mib, home=home, notes=notes)
+    command = replace(
+        command,
+        ram_limit_mib=command.ram_limit_mib or limits.ram_mib,
+        home=command.home or Path(given["HOME"]),
+        notes=[*command.notes, *limits.notes],
+    )
     inline = {name: value for name, value in command.env.items() if env.get(name) != value}
     for name, value in inline.items():  # A shell may have copied it from one of the unit's own.
         if origin := next((other for other in env if value and env[other] == value), None):
             spellings.setdefault(f"{name}={value}", f"{name}=${{{origin}}}")
     env_files = [path.removeprefix("-") for path in plain.get("EnvironmentFile", [])]
-    return Unit(command, settings, spellings, inline, env, env_files, prefixes)
+    if command.contents:
+        env_files += [str(folder / name) for name in command.contents.line.values("--env-file")]
+    return Unit(command, settings, spellings, inline, env, env_files, prefixes, words)
 
 
 def _command_line(
@@ -213,6 +223,10 @@ def _assignments(text: str) -> dict[str, str]:
 def _source(name_or_path: str, read: Reader) -> _Source:
     """Find a unit and its drop-ins. For a bare name, systemctl is asked first."""
     path = Path(name_or_path).expanduser()
+    if path.suffix == quadlet.SUFFIX:
+        read(path := path.absolute())  # This says why it cannot be read.
+        name, text = quadlet.generated_unit(path)
+        return _Source(text, name, path, quadlet.is_users(path))
     if (file := _file_of(path)) or path.name != name_or_path:
         scopes = zip((False, True), system.unit_folders(), strict=False)
         here = path.absolute().parent

@@ -32,7 +32,7 @@ def _source_variables(launch: Launch) -> dict[str, str]:
     if not launch.env_file:
         return env
     if not launch.entry:
-        return script_variables(Path(launch.env_file))
+        return script_variables(Path(launch.env_file), launch.service)
     with contextlib.suppress(BadInput):  # A file of presets sets no variables, and is not read.
         for entry in read_llama_swap(Path(launch.env_file), env).entries:
             if entry.name == launch.entry and entry.command:

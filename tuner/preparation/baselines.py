@@ -13,26 +13,25 @@ from tuner import system
 from tuner.engines import default_engine
 from tuner.engines.base import Engine
 from tuner.errors import BadInput, did_you_mean
-from tuner.launcher import launcher_for
 from tuner.launches.address import address_of
 from tuner.launches.command import Command, parse_command
 from tuner.launches.config import ModelConfig
 from tuner.launches.flags import Options
-from tuner.launches.programs import container_format, container_refusal
+from tuner.launches.programs import container_format, container_refusal, is_compose_file
 from tuner.launches.running import RunningServer, running_servers
-from tuner.launches.script import check_passes_arguments
 from tuner.launches.unit import is_unit, read_unit, unit_address
 from tuner.preparation.configs import launcher_for_file, read_config
-from tuner.preparation.downloads import provide_server
 from tuner.preparation.request import Request
+from tuner.preparation.servers import program_for
 from tuner.progress import Listener
 from tuner.records import ConfigFormat, Identity
 from tuner.text import MAX_CONFIG_BYTES, read_text
 
 RUNNING = "running"
 _PID = re.compile(r"pid:\s*(\d+)", re.IGNORECASE)
+_CONTAINER = re.compile(r"container:\s*(\S+)", re.IGNORECASE)
 _ASK_S = 10
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".ini", ".container")
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".ini")
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,8 @@ class ConfigBaseline:
                 file=self.config.path,
                 name=entry.name,
                 fixed_flags=entry.fixed_flags,
-                shares_env=self.config.format is ConfigFormat.PRESET,
+                shares_env=self.config.format is ConfigFormat.PRESET
+                or bool(entry.command.container),
             )
             for entry in self.config.entries
             if entry.command
@@ -104,14 +104,16 @@ class ConfigBaseline:
 def read_baseline(request: Request, listener: Listener) -> Baseline | ConfigBaseline:
     """Return the launch or the config that --baseline gives. Nothing of the user's is run."""
     engine, text = default_engine(), (request.goal.baseline or "").strip()
-    if text.lower() == RUNNING or _PID.fullmatch(text):
+    if text.lower() == RUNNING or _PID.fullmatch(text) or _CONTAINER.fullmatch(text):
         server = _running_server(text)
         command = server.launch()
-        baseline = Baseline(command, server.title, server=server, ambient=command.env)
+        ambient = {} if command.container else command.env
+        baseline = Baseline(command, server.title, server=server, ambient=ambient)
     elif is_unit(text):
         baseline = Baseline(read_unit(text), text, unit=unit_address(text))
     else:
-        baseline = _from_file(engine, text) or _from_text(engine, text, request.goal.only)
+        only = request.goal.only
+        baseline = _from_file(engine, text, only) or _from_text(engine, text, only)
     for note in baseline.command.notes:
         listener.warn(note)
     if config := read_config(
@@ -123,7 +125,8 @@ def read_baseline(request: Request, listener: Listener) -> Baseline | ConfigBase
                 "Give --baseline that file, and leave out --only.",
             )
         return ConfigBaseline(config, baseline)
-    if request.goal.only and not baseline.command.is_picked:
+    is_picked = baseline.command.is_picked or request.goal.only == [baseline.command.service]
+    if request.goal.only and not is_picked:
         raise BadInput(
             "--only picks models from a config, and the baseline is a single server.",
             "Leave it out, or give --baseline llama-swap's config or a router's presets.",
@@ -131,23 +134,12 @@ def read_baseline(request: Request, listener: Listener) -> Baseline | ConfigBase
     return _with_live_identity(engine, baseline, listener) if baseline.server else baseline
 
 
-def server_for(
-    engine: Engine, baseline: Baseline, request: Request, listener: Listener
-) -> list[str]:
-    """Return the server's command: --server, or else the baseline's program if that is safe."""
-    if not request.hardware.server:
-        check_passes_arguments(engine.locate_server(baseline.command.program))
-    return engine.find_server(
-        provide_server(engine, request.hardware, listener) or baseline.command.program
-    )
-
-
 def _options_of(
     engine: Engine, baseline: Baseline, request: Request, listener: Listener
 ) -> Options:
-    server = server_for(engine, baseline, request, listener)
+    program = program_for(engine, baseline.command, request.hardware, listener)
     variables, _ = engine.inherit_environment([], baseline.variables(engine), Listener())
-    return engine.inspect_build(server, variables, launcher_for(server)).options
+    return program.identify(engine, variables)[1].options
 
 
 def no_model_error() -> BadInput:
@@ -185,6 +177,13 @@ def _running_server(text: str) -> RunningServer:
                 f"Process {pid} is not a llama-server that is running.",
                 "Run tune alone to list those that are.",
             )
+    if given := _CONTAINER.fullmatch(text):
+        servers = [s for s in servers if s.container and s.container.is_called(given[1])]
+        if not servers:
+            raise BadInput(
+                f"No server is running in a container called {given[1]}.",
+                "Run tune alone to list those that are.",
+            )
     if not servers:
         raise BadInput(
             "No llama-server is running.",
@@ -209,8 +208,8 @@ def _with_live_identity(engine: Engine, baseline: Baseline, listener: Listener) 
     return replace(baseline, identity=identity)
 
 
-def _from_file(engine: Engine, name: str) -> Baseline | None:
-    """Return the launch that serves a config file. None if the name is not a config's."""
+def _from_file(engine: Engine, name: str, only: Sequence[str]) -> Baseline | None:
+    """Return the launch of a config or a Compose file. None if the name is neither's."""
     path = system.expand_home(name).absolute()
     if not system.is_readable_file(path):
         return None
@@ -221,6 +220,8 @@ def _from_file(engine: Engine, name: str) -> Baseline | None:
     text = read_text(path, MAX_CONFIG_BYTES)
     if container := container_format(path, text):
         raise container_refusal(f"{path} is {container}")
+    if is_compose_file(text):
+        return _from_text(engine, str(path), only)
     launcher = launcher_for_file(engine, path, text)
     return Baseline(launcher, str(path)) if launcher else None
 

@@ -19,7 +19,8 @@ from tuner.engines import engine_of
 from tuner.engines.base import Engine, Model
 from tuner.errors import BadInput, Halted
 from tuner.gpu import find_cards, nvidia
-from tuner.launcher import launcher_for, short_hash
+from tuner.launchers import launcher_for
+from tuner.launchers.base import short_hash
 from tuner.records import Gpu, Hardware, JobSpec, Manifest, Server
 from tuner.units import MIB
 
@@ -40,7 +41,7 @@ def find_changes(
     That is the server, the models of `jobs` or of every job, the hardware, and the surroundings.
     """
     engine, stored = engine_of(manifest), manifest.hardware
-    changed = [manifest.server.command[0]] if server_has_changed(engine, manifest.server) else []
+    changed = [manifest.server.title] if server_has_changed(engine, manifest.server) else []
     by_path = {job.path: job for job in (manifest.jobs if jobs is None else jobs)}
     changed += [path for path, job in by_path.items() if model_has_changed(engine, job)]
     if hardware:
@@ -80,7 +81,8 @@ def server_has_changed(engine: Engine, server: Server) -> bool:
 
     The files are read only if their stamp differs, since a CUDA build is a gigabyte.
     """
-    launcher, files = launcher_for(server.command), engine.build_files(server.command)
+    launcher = launcher_for(server.container)
+    files = engine.build_files(server.command, launcher)
     return (
         launcher.stamp(files) != server.stamp and launcher.fingerprint(files) != server.fingerprint
     )
@@ -124,7 +126,7 @@ def describe_hardware(gpus: list[Gpu]) -> Hardware:
 
 def with_surroundings(manifest: Manifest) -> Manifest:
     """Return the manifest with a fingerprint of each other file that the server reads."""
-    engine, launcher = engine_of(manifest), launcher_for(manifest.server.command)
+    engine, launcher = engine_of(manifest), launcher_for(manifest.server.container)
     found = {}
     if code := engine.code_loaded_elsewhere(manifest):
         # The fingerprint is stored with a stamp, and is reused while the stamp is the same.
@@ -135,7 +137,8 @@ def with_surroundings(manifest: Manifest) -> Manifest:
     # Caches are left out, since they are the only files that a server writes itself.
     named = [word for flag, word in pairwise(manifest.launch.flags) if "cache" not in flag]
     named += [path for job in manifest.jobs for path in job.draft_paths]
-    files = {word: Path(word) for word in named if word.startswith("/")} | engine.config_files()
+    files = {word: Path(word) for word in named if word.startswith("/")}
+    files |= {} if manifest.server.container else engine.config_files()
     found |= {
         name: _hash_of_ends(path) for name, path in files.items() if system.is_readable_file(path)
     }

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tuner.engines.base import Engine
+from tuner.errors import BadInput
 from tuner.launches.command import Command
 from tuner.launches.config import FlagChange, ModelConfig
 from tuner.launches.flags import Options
@@ -26,6 +27,11 @@ def read_config(
 
     `text` stands in for the content of the file. Only a router needs the server's `options`.
     """
+    if launcher.container and (config_of(launcher) or engine.is_router(launcher)):
+        raise BadInput(
+            f"{launcher.container.image} serves a config of many models from inside its container.",
+            "Give --baseline a run line that starts the server with one of them.",
+        )
     if path := config_of(launcher):
         return read_llama_swap(path, launcher.env, launcher.folder, text)
     return engine.read_presets(launcher, options(), text) if engine.is_router(launcher) else None

@@ -9,14 +9,20 @@ from pathlib import Path
 from tuner.engines import default_engine
 from tuner.engines.base import IN_BASELINE, Build, Engine, FixedFlags, LaunchFacts, Model
 from tuner.errors import BadInput
-from tuner.launcher import launcher_for
 from tuner.launches.flags import Options, split_flags, words_of_flags
-from tuner.preparation.baselines import Baseline, server_for
+from tuner.preparation.baselines import Baseline
+from tuner.preparation.containers import (
+    at_same_address,
+    check_can_be_contained,
+    flag_variables,
+    without_folders,
+)
 from tuner.preparation.request import (
     DEFAULT_CTX,
     Request,
     WorkloadOptions,
 )
+from tuner.preparation.servers import program_for, runs_in_container
 from tuner.preparation.sizing import JobSizer, for_its_requests
 from tuner.preparation.yardsticks import yardsticks
 from tuner.progress import Listener
@@ -83,18 +89,25 @@ def resolve_options(request: Request, baseline: Baseline, listener: Listener) ->
     _check_is_utf8(request)
     named = [engine.named_model(str(given)) for given in request.models]
     models = [_read_model(engine, path) for path, _ in named]
-    stated = request.goal.reference
-    reference = _read_model(engine, engine.named_model(stated)[0]) if stated else None
+    yardstick = request.goal.reference
+    reference = _read_model(engine, engine.named_model(yardstick)[0]) if yardstick else None
     space = load_space(request.search.space, engine.KNOBS) if request.search.space else None
     own_prompts = request.workload.prompts
     prompts = read_prompts(own_prompts.expanduser(), listener) if own_prompts else builtin_prompts()
     knob_variables = [knob.env for knob in (space or {}).values() if knob.env]
+    command, hardware = baseline.command, request.hardware
+    is_contained, stated = runs_in_container(command, hardware), baseline.variables(engine)
+    if is_contained != bool(command.container):
+        stated = without_folders(stated, listener)
     variables, unset = engine.inherit_environment(
-        knob_variables, baseline.variables(engine), listener, is_whole=bool(baseline.server)
+        knob_variables, stated, listener, is_whole=bool(baseline.server) or is_contained
     )
-    server = server_for(engine, baseline, request, listener)
-    build = engine.inspect_build(server, variables, launcher_for(server))
-    options, command = build.options, baseline.command
+    server = program_for(engine, command, hardware, listener)
+    engine, build = server.identify(engine, variables)
+    options = build.options
+    if server.container:
+        check_can_be_contained(request, command)
+        unset = flag_variables(server.container, options, engine.SERVING, knob_variables)
 
     loaded = baseline.identity.model_path if baseline.identity else None
     facts = engine.read_baseline(command, options, loaded)
@@ -111,18 +124,22 @@ def resolve_options(request: Request, baseline: Baseline, listener: Listener) ->
     values = set_values({name: knob.values[0] for name, knob in knobs.items()})
     params = engine.adapt_params(values, knobs, options, listener)
     # A name such as REPO:QUANT brings an alias and a projector, which are for its model alone.
-    implied = named[0][1] if len(named) == 1 else _name_flags(engine, baseline, facts, models[0])
+    implied = (
+        named[0][1] if len(named) == 1 else _name_flags(engine, build, baseline, facts, models[0])
+    )
     flags = _merged_flags(implied, theirs.flags, {}, options)
+    serving = at_same_address(theirs.serving_flags, engine.SERVING, command, server.container)
     is_same_job = not (request.models or request.hardware.server or ours.flags)
     launch = Launch(
         flags=_merged_flags(flags, ours.flags, space or {}, options),
-        serving_flags=_merged_flags(theirs.serving_flags, ours.serving_flags, {}, options),
+        serving_flags=_merged_flags(serving, ours.serving_flags, {}, options),
         env={},
         unset_env=unset,
         rpc=request.hardware.rpc or facts.rpc,
         env_unit=baseline.unit,
         env_file=str(baseline.file.absolute()) if baseline.file else None,
         entry=baseline.name,
+        service=command.service,
         shares_env=baseline.shares_env,
         prefix=command.prefix,
         ram_limit_mib=command.ram_limit_mib,
@@ -172,7 +189,7 @@ def resolve_options(request: Request, baseline: Baseline, listener: Listener) ->
         reading=BaselineReading(baseline.origin, ctx_source, dropped, facts.unknown)
         if baseline.origin
         else None,
-        own_command=_own_command(engine, request, baseline, facts, server),
+        own_command=_own_command(engine, request, baseline, facts, server.command),
     )
 
 
@@ -206,14 +223,16 @@ def _tuned(engine: Engine, words: Sequence[str], options: Options) -> list[str]:
     return words_of_flags(tuned)
 
 
-def _name_flags(engine: Engine, baseline: Baseline, facts: LaunchFacts, model: Model) -> list[str]:
+def _name_flags(
+    engine: Engine, build: Build, baseline: Baseline, facts: LaunchFacts, model: Model
+) -> list[str]:
     """Return the alias that keeps the model's name, if it would not have that name without one.
 
     Some builds name a model by its path as it was written, and tune writes the absolute path.
     """
     name = baseline.identity.name if baseline.identity and facts.model else None
     is_named_by_file = name == model.path.name != facts.model_as_written
-    if name in (None, str(model.path)) or is_named_by_file:
+    if name in (None, str(build.launcher.server_path(model.path))) or is_named_by_file:
         return []
     return [min(engine.SERVING.alias), str(name)]
 

@@ -10,6 +10,7 @@ from tuner.records.base import (
     Serves,
     Value,
 )
+from tuner.records.containers import Container, Mount, RunOption, Runtime
 from tuner.records.results import (
     Bench,
     BenchFailure,
@@ -35,6 +36,7 @@ from tuner.records.results import (
     Warnings,
 )
 from tuner.records.run import (
+    DEFAULT_ENGINE,
     ConfigManifest,
     ConfigModel,
     Device,

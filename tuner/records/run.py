@@ -6,7 +6,10 @@ from typing import Any
 from pydantic import Field, JsonValue, model_validator
 
 from tuner.records.base import FORMAT_VERSION, ConfigFormat, Objective, Params, Record, Serves
+from tuner.records.containers import Container
 from tuner.records.secrets import is_recordable, without_variables
+
+DEFAULT_ENGINE = "llama.cpp"
 
 
 class Device(Record):
@@ -77,6 +80,14 @@ class Server(Record):
     fingerprint: str
     stamp: str | None = None
     """A digest of the files' sizes and change times. While it holds, `fingerprint` is reused."""
+    engine: str = DEFAULT_ENGINE
+    container: Container | None = None
+    """The container that the server runs in. `command` is then a path inside it."""
+
+    @property
+    def title(self) -> str:
+        """The program, or its image, as --server would name it."""
+        return self.container.title if self.container else self.command[0]
 
 
 class Prompt(Record):
@@ -224,11 +235,13 @@ class Launch(Record):
     withheld_values: dict[str, str] | None = Field(default=None, exclude=True, repr=False)
     """The withheld variables' values, which are never saved. None until read from their source."""
     env_unit: str | None = None
-    """The name or path of the systemd unit that the withheld variables come from."""
+    """The name or path of the systemd unit or Quadlet that the withheld variables come from."""
     env_file: str | None = None
-    """The script or config that they come from."""
+    """The script, Compose file or config that they come from."""
     entry: str | None = None
     """The model's name in that config."""
+    service: str | None = None
+    """The server's name in a Compose file."""
     shares_env: bool = False
     """Whether that config has no way to set a variable for one model."""
     prefix: list[str] = []

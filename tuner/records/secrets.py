@@ -52,5 +52,10 @@ def is_recordable(name: str) -> bool:
     return is_tuning_variable(name) or bool(_FOLDERS.fullmatch(name))
 
 
+def names_a_folder(name: str) -> bool:
+    """Return True if the variable's value holds paths, and so is for one file system."""
+    return bool(_FOLDERS.fullmatch(name) or re.fullmatch(r"(DY)?LD_\w+|VK_\w+_FILE(NAME)?S", name))
+
+
 def without_variables(env: Mapping[str, str], names: Collection[str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if name not in names}

@@ -1,6 +1,7 @@
 """How a baseline was read, for a dry run to show."""
 
 from tuner import system
+from tuner.launchers.run_line import words_of
 from tuner.preparation.options import BaselineReading
 from tuner.records import JobSpec, Manifest
 from tuner.report.phrases import in_flags, wrap
@@ -8,7 +9,7 @@ from tuner.report.phrases import in_flags, wrap
 
 def reading_fields(reading: BaselineReading, manifest: Manifest, job: JobSpec) -> dict[str, object]:
     """Return one job's entry under `baselines` in a dry run's JSON."""
-    launch, settings = manifest.launch, manifest.request
+    launch, settings, container = manifest.launch, manifest.request, manifest.server.container
     return {
         "origin": reading.origin,
         "model": job.path,
@@ -22,6 +23,7 @@ def reading_fields(reading: BaselineReading, manifest: Manifest, job: JobSpec) -
         "flags": [*launch.flags, *job.flags],
         "serving_flags": launch.serving_flags,
         "prefix": launch.prefix,
+        "container": container and container.model_dump(mode="json"),
         "ram_limit_mib": launch.ram_limit_mib,
         "env": launch.env,
         "withheld_env": launch.withheld_env,
@@ -32,7 +34,7 @@ def reading_fields(reading: BaselineReading, manifest: Manifest, job: JobSpec) -
 
 def reading_text(reading: BaselineReading, manifest: Manifest, job: JobSpec) -> str:
     """Return a paragraph with a line for each thing that the baseline supplied or lost."""
-    launch, settings = manifest.launch, manifest.request
+    launch, settings, container = manifest.launch, manifest.request, manifest.server.container
     slots = (
         f"{settings.parallel}, sharing the context" if settings.shared_ctx else settings.parallel
     )
@@ -47,6 +49,7 @@ def reading_text(reading: BaselineReading, manifest: Manifest, job: JobSpec) -> 
         ("kept", system.shell_line([*launch.flags, *job.flags]) if launch.flags else None),
         ("serving", launch.serving_flags and system.shell_line(launch.serving_flags)),
         ("through", launch.prefix and system.shell_line(launch.prefix)),
+        ("in", container and system.shell_line([container.title, *words_of(container.options)])),
         ("RAM", launch.ram_limit_mib and f"at most {launch.ram_limit_mib} MiB"),
         ("env", " ".join(variables)),
         (

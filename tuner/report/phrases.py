@@ -76,7 +76,7 @@ def hardware_lines(hardware: Hardware) -> list[str]:
 
 
 def server_line(manifest: Manifest) -> str:
-    return f"Server: {manifest.server.command[0]}, version {manifest.server.version}"
+    return f"Server: {manifest.server.title}, version {manifest.server.version}"
 
 
 def job_line(manifest: Manifest, job: JobSpec) -> str:

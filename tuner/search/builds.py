@@ -71,7 +71,7 @@ def _compared(side: Side, first: Side) -> ComparedBuild:
     gains, server = {} if side is first else _gains(side, first), job.engine.build.server
     return ComparedBuild(
         folder=side.name,
-        server=server.command[0],
+        server=server.title,
         server_version=server.version,
         result=summarise(side.trials, side.name),
         gain=gains.get(job.settings.objective),

@@ -8,7 +8,7 @@ from tuner.engines import engine_of, served
 from tuner.engines.base import Engine
 from tuner.errors import BadInput
 from tuner.preparation.changes import model_has_changed, server_has_changed
-from tuner.records import Deployment, Final, JobSpec, Server
+from tuner.records import Deployment, Final, JobSpec
 from tuner.records.secrets import without_variables
 from tuner.services.edit_check import replaced_command
 from tuner.services.install import File, Installation, differences
@@ -57,9 +57,10 @@ def check_deployable(run: StoredRun, job: JobSpec, final: Final) -> None:
     server, program = run.manifest.server, launch.measured[0]
     if (trials[0].build, program) != (server.fingerprint, server.command[0]):
         # FINAL is from a round in which another model failed, so the manifest is of an older build.
-        server = Server(command=[program], version="", fingerprint=trials[0].build)
+        own = {"command": [program], "fingerprint": trials[0].build, "stamp": None}
+        server = server.model_copy(update=own)
     if server_has_changed(engine, server):
-        raise BadInput(f"{program} has changed since FINAL was measured.", retune)
+        raise BadInput(f"{server.title} has changed since FINAL was measured.", retune)
     if run.manifest.hardware.gpus and not final.validated_ctx:
         raise BadInput(
             "FINAL was not validated at full context, so a long prompt could bring it down.",

@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 
 from tuner import system
 from tuner.errors import TuneError
-from tuner.launcher import capture
+from tuner.launchers.process import capture
 from tuner.launches.address import access_settings
 from tuner.launches.unit import DROP_IN
 from tuner.records import Deployment

@@ -10,10 +10,12 @@ import psutil
 from tuner import system
 from tuner.engines.base import Engine
 from tuner.errors import TuneError
+from tuner.launchers.run_line import inner_command
 from tuner.launches.address import address_of, process_tree
 from tuner.launches.command import Command
 from tuner.launches.served import ServedCommand
 from tuner.records import Serves
+from tuner.services.containers import server_pid
 from tuner.services.systemctl import Service
 from tuner.services.units import Verbatim
 from tuner.workloads.endpoint import Endpoint
@@ -43,7 +45,7 @@ def require_answer(
         first_pid = first_pid or state.pid
         if not state.should_be_running or state.is_crashing or state.pid != first_pid:
             raise TuneError(f"{service.name} exited.", f"See {service.journal}.")
-        if address := address_of(command, engine.SERVING, state.pid):
+        if address := address_of(command, engine.SERVING, server_pid(command, state.pid)):
             with contextlib.closing(engine.connect(address, answer_s)) as endpoint:
                 if (status := endpoint.health(_QUERY_S)) == httpx.codes.OK:
                     if fault := _first_fault(endpoint, models):
@@ -68,13 +70,17 @@ def require_command(service: Service, launch: ServedCommand, configured: Command
     replaced itself with the server, this checks the `configured` command that started it.
     """
     program, *flags = launch.measured
+    if launch.container:
+        flags = inner_command(launch.container, launch.measured).argv[1:]
+    pid = server_pid(configured, service.state().pid)
     try:
-        running = [(each.cmdline(), each.environ()) for each in process_tree(service.state().pid)]
+        running = [(each.cmdline(), each.environ()) for each in process_tree(pid)]
     except psutil.AccessDenied:
         running = [([configured.program or "", *configured.flags], configured.env)]
     except psutil.Error as error:
         raise TuneError(f"{service.name} exited.", f"See {service.journal}.") from error
-    if system.is_script(program) and not any(program in argv for argv, _ in running):
+    is_wrapper = not launch.container and system.is_script(program)
+    if is_wrapper and not any(program in argv for argv, _ in running):
         running = [([configured.program or "", *configured.flags], configured.env)]
     remedy = f"Look in systemctl cat {service.name} for what overrides tune's files."
     env = next((env for argv, env in running if _holds(argv, [program, *flags])), None)
@@ -100,14 +106,15 @@ def wait_until_idle(
     """
     started = time.monotonic()
     quiet_since, interval_s = started, max(_POLL_S, quiet_s / _POLLS_PER_IDLE_PERIOD)
-    slots = _slots(engine, command, pid := service.state().pid)
+    server = server_pid(command, pid := service.state().pid)
+    slots = _slots(engine, command, server)
     # A server that dies while it loads is busy all the time, but under one PID after another.
     while (state := service.state()).pid == pid and pid and not state.is_crashing:
-        cpu_s = _cpu_s(state.pid)
+        cpu_s = _cpu_s(server)
         time.sleep(interval_s)
-        earlier, slots = slots, _slots(engine, command, state.pid)
+        earlier, slots = slots, _slots(engine, command, server)
         if slots is None:  # The endpoint can be turned off, but no server works without a CPU.
-            busy = _cpu_s(state.pid) - cpu_s > max(_CLOCK_TICKS_S, _IDLE_CORES * interval_s)
+            busy = _cpu_s(server) - cpu_s > max(_CLOCK_TICKS_S, _IDLE_CORES * interval_s)
         else:
             busy = slots != earlier or any(processing for processing, _ in slots)
         now = time.monotonic()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tuner import system
@@ -10,19 +10,23 @@ from tuner.accounts import unprivileged_owner
 from tuner.engines import engine_of, served
 from tuner.engines.base import Build, Engine
 from tuner.errors import BadInput
-from tuner.launcher import launcher_for, short_hash
+from tuner.launchers.base import short_hash
+from tuner.launchers.run_line import env_options, mount_options, words_of
+from tuner.launchers.runtime import program_of
 from tuner.launches.address import access_settings, listening_ports, stated_port
-from tuner.launches.command import Command
-from tuner.launches.flags import Options, ServingFlags, sift, split_flags, words_of_flags
+from tuner.launches.containers.run_line import runtime_of
+from tuner.launches.flags import Options, ServingFlags, split_flags
 from tuner.launches.served import ServedCommand, Serving
 from tuner.launches.unit import Unit
 from tuner.launches.unit_settings import limits
 from tuner.launches.variables import withheld_values
+from tuner.preparation.servers import stored_program
 from tuner.records import Final, JobSpec
 from tuner.records.secrets import SECRET_NAME, is_recordable
+from tuner.services.containers import check_owns_its_containers, server_pid
 from tuner.services.install import Installation
+from tuner.services.takeover import Takeover
 from tuner.services.units import Verbatim, quoted
-from tuner.space.knobs import Knobs
 from tuner.store.stored import StoredRun
 
 _FILLED_IN = re.compile(r"""["']?(\w+=["']?)?\$\{?\w+\}?["']?""")
@@ -35,6 +39,9 @@ class Overlay:
 
     unit: Unit
     launch: ServedCommand
+    """What the drop-in is to start."""
+    running: ServedCommand
+    """What the server's process must then be running, which differs if it is in a container."""
     secrets: dict[str, str]
     """The secrets that the owner's command spells out, by the variables that `launch` uses."""
     notes: list[str]
@@ -45,7 +52,7 @@ class Overlay:
         The others decide what FINAL replaces, or were copied out of a longer value.
         """
         theirs = self.unit.settings["ExecStart"][-1]
-        words = (*self.launch.serving, *self.launch.env.values())
+        words = (*self.launch.prefix, *self.launch.serving, *self.launch.env.values())
         ours = " ".join(word for word in words if isinstance(word, Verbatim))
         return [
             name
@@ -72,29 +79,24 @@ def overlay_for(
     options = build_of(run, final, command.env).options
     measured, knobs = served(final, run.manifest), run.knobs(job, engine.KNOBS)
     _check_is_a_plain_server(name, unit, measured)
-    if not set(command.prefix) <= set(measured.prefix):
-        raise BadInput(
-            f"{name} starts its server through {system.shell_line(command.prefix)}, "
-            "and FINAL was measured without that.",
-            f"Tune what it runs, with tune --baseline {name} --stop-unit {name}",
-        )
-    accepted, refused = sift(command.flags, options)
-    guards = {names.key, names.key_file, names.tls_key, names.tls_certificate, names.host}
-    if lost := [flag.name for flag in refused if flag.name in guards]:
-        raise BadInput(
-            f"This build does not take {name}'s {lost[0]}, without which it would be exposed.",
-            "Change that flag in the unit.",
-        )
-    kept = replace(command, flags=words_of_flags(accepted))
-    _check_nothing_is_lost(engine, name, kept, measured, knobs, options)
-    launch, secrets = _in_the_unit(engine, unit, measured, knobs, options)
+    check_owns_its_containers(installation.service, unit.settings, command.container)
+    takeover = Takeover(engine, name, command, measured, knobs, options)
+    takeover.check()
+    spelling, own = _Spelling(unit, names), []
+    for each in takeover.own_flags:
+        is_secret = bool(each.spellings & names.secrets)
+        own += [each.name, *(spelling.of(value, is_secret) for value in each.values)]
     if names.port not in access_settings(command, names):  # An upgrade can change the default.
-        launch = launch.with_flags({names.port: str(_port(installation, options))})
-    gone = [flag.words[0] for flag in refused if not engine.is_tuned(flag.name, options)]
-    notes = [f"This build does not take {name}'s {flag}, so it is left out." for flag in gone]
-    unset = [variable for variable in measured.withheld if variable not in command.env]
-    notes += replace(measured, withheld=unset).withheld_notes
-    return Overlay(unit, launch, secrets, notes)
+        own += [names.port, str(_port(installation, options))]
+    running = replace(measured, measured=takeover.measured, serving=own, unset=takeover.unset)
+    if command.container:
+        written = _in_its_container(running, takeover, spelling)
+    else:
+        written = _in_the_unit(running, spelling)
+    withheld = [variable for variable in measured.withheld if variable in command.env]
+    launch = replace(written, unset=[*written.unset, *spelling.secrets], withheld=withheld)
+    running = replace(running, container=command.container) if command.container else launch
+    return Overlay(unit, launch, running, spelling.secrets, takeover.notes)
 
 
 def tuned_part(engine: Engine, unit: Unit) -> str:
@@ -106,7 +108,9 @@ def tuned_part(engine: Engine, unit: Unit) -> str:
         if flag.name not in names.unit_owned and not flag.name.startswith(names.logging)
     ]
     env = sorted(item for item in command.env.items() if _is_tuned_variable(engine, item[0]))
-    return short_hash([repr((command.prefix, command.program, flags, env, str(command.folder)))])
+    own = repr((command.prefix, command.program, flags, env, str(command.folder)))
+    container = command.container
+    return short_hash([own, repr((container.image, container.options)) if container else ""])
 
 
 def _is_tuned_variable(engine: Engine, name: str) -> bool:
@@ -130,57 +134,60 @@ def build_of(run: StoredRun, final: Final, unit_env: Mapping[str, str] | None = 
     )
     source = (unit_env or {}) if owner or unit_env else withheld_values(launch)
     env = {name: source[name] for name in launch.withheld_env if name in source} | final.env
-    server = engine.find_server(final.command[len(launch.prefix)])
-    return engine.inspect_build(server, env, launcher_for(server, owner))
+    server = run.manifest.server
+    if not server.container:  # FINAL can be from a later round than the manifest.
+        server = server.model_copy(update={"command": [final.command[len(launch.prefix)]]})
+    return stored_program(engine, server).inspect(engine, env, owner)
 
 
-def _in_the_unit(
-    engine: Engine, unit: Unit, measured: ServedCommand, knobs: Knobs, options: Options
-) -> tuple[ServedCommand, dict[str, str]]:
-    """Return FINAL with the unit's own address, logging, alias and keys, and no stray variable.
+@dataclass(frozen=True)
+class _Spelling:
+    """Repeats a unit's words as it spells them, with a variable for each secret that it holds."""
 
-    A variable stands for each secret that the unit spells out. Their values are returned too.
-    """
-    names, env = engine.SERVING, unit.command.env
-    secrets: dict[str, str] = {}
+    unit: Unit
+    names: ServingFlags
+    secrets: dict[str, str] = field(default_factory=dict)
 
-    def kept(value: str, written: str, is_secret: bool, start: str = "") -> str:
+    def of(self, value: str, is_secret: bool) -> str:
+        return self._kept(value, _as_written(value, self.unit), is_secret)
+
+    def of_variable(self, name: str) -> str:
+        value, written = self.unit.inline_env[name], _inline(name, self.unit)
+        return self._kept(value, written, not is_recordable(name), f"{name}=")
+
+    def of_option(self, word: str) -> str:
+        """Return a word of a run line. It is secret if it holds a variable's value that may be."""
+        hidden = {k: v for k, v in self.unit.inline_env.items() if v and not is_recordable(k)}
+        is_assignment = any(word.endswith(f"{name}={value}") for name, value in hidden.items())
+        return self.of(
+            word, is_assignment or any(key in word for key in _keys(self.unit, self.names))
+        )
+
+    def _kept(self, value: str, written: str, is_secret: bool, start: str = "") -> str:
         if not is_secret or (isinstance(written, Verbatim) and _FILLED_IN.fullmatch(written)):
             return written
-        secrets[variable := f"TUNE_SECRET_{len(secrets) + 1}"] = value
+        self.secrets[variable := f"TUNE_SECRET_{len(self.secrets) + 1}"] = value
         return Verbatim(f"{start}${{{variable}}}")
 
-    own = [
-        flag for flag in sift(unit.command.flags, options)[0] if flag.spellings & names.unit_owned
-    ]
-    own_variables = {options[flag].variable for flag in names.unit_owned if flag in options}
-    tuned = {knob.env for knob in knobs.values()}
-    stray = [variable for variable in env if engine.affects_server(variable) or variable in tuned]
-    not_unset = {*measured.env, *own_variables, names.variables[names.key]}
-    unset = [v for v in dict.fromkeys([*measured.unset, *stray]) if v not in not_unset]
-    flags = split_flags(measured.measured)
-    alias_variables = {options[flag].variable for flag in names.alias if flag in options}
-    if any(flag.name in names.alias for flag in own) or alias_variables.intersection(env):
-        flags = [flag for flag in flags if flag.name not in names.alias]
-    serving = []
-    for flag in own:
-        is_secret = bool(flag.spellings & names.secrets)
-        serving += [flag.name, *(kept(v, _as_written(v, unit), is_secret) for v in flag.values)]
-    inline = {
-        name: kept(value, _inline(name, unit), not is_recordable(name), f"{name}=")
-        for name, value in unit.inline_env.items()
-        if name not in (*unset, *measured.env)
-    }
-    launch = replace(
-        measured,
-        measured=words_of_flags(flags),
-        serving=serving,
-        env=inline | dict(measured.env),
-        unset=[*unset, *secrets],
-        prefix=_beyond_the_units(measured.prefix, unit),
-        withheld=[variable for variable in measured.withheld if variable in env],
-    )
-    return launch, secrets
+
+def _in_the_unit(final: ServedCommand, spelling: _Spelling) -> ServedCommand:
+    """Return FINAL with the variables that the unit's own line sets."""
+    kept = [name for name in spelling.unit.inline_env if name not in (*final.unset, *final.env)]
+    env = {name: spelling.of_variable(name) for name in kept} | dict(final.env)
+    return replace(final, env=env, prefix=_beyond_the_units(final.prefix, spelling.unit))
+
+
+def _in_its_container(
+    final: ServedCommand, takeover: Takeover, spelling: _Spelling
+) -> ServedCommand:
+    """Return the unit's own run line up to its image, and then FINAL's image and command."""
+    assert final.container
+    assert takeover.theirs.contents
+    line, inner = takeover.theirs.contents.line, takeover.inner
+    own = map(spelling.of_option, spelling.unit.argv[1 : -len(line.arguments) - 1])
+    added = [*mount_options(inner.mounts), *env_options(final.env), ("--entrypoint", inner.argv[0])]
+    prefix = [program_of(line.runtime), *own, *words_of(added), final.container.image]
+    return replace(final, prefix=prefix, measured=inner.argv[1:], env={}, unset=[], container=None)
 
 
 def _beyond_the_units(prefix: Sequence[str], unit: Unit) -> Sequence[str]:
@@ -192,8 +199,9 @@ def _beyond_the_units(prefix: Sequence[str], unit: Unit) -> Sequence[str]:
 def _port(installation: Installation, options: Options) -> int:
     """Return the port that the service has now, or else the one that the build would choose."""
     names = installation.engine.SERVING
-    port = stated_port(installation.in_effect().command, names)
-    port = port or next(iter(listening_ports(installation.service.state().pid) or ()), None)
+    command = installation.in_effect().command
+    port, pid = stated_port(command, names), server_pid(command, installation.service.state().pid)
+    port = port or next(iter(listening_ports(pid) or ()), None)
     return port or int(options[names.port].default or names.default_port)
 
 
@@ -206,16 +214,20 @@ def without_secrets(text: str, unit: Unit, names: ServingFlags) -> str:
             forms = [spelling, quoted(assignment.replace("$", "$$")), assignment]
             forms += [f"{variable}={quote}{value}{quote}" for quote in ("'", '"', '\\"')]
             text = re.sub("|".join(map(re.escape, forms)), f"{variable}=<hidden>", text)
-    flags = split_flags(unit.command.flags)
-    keys = [flag.values[0] for flag in flags if flag.name in names.secrets and flag.values]
-    keys += [value for name, value in unit.command.env.items() if SECRET_NAME.search(name)]
-    for key in filter(None, keys):
+    for key in _keys(unit, names):
         written = unit.spellings.get(key, "$")
         forms = [quoted(key.replace("$", "$$")).strip('"'), key]
         if "$" not in written:
             forms.insert(0, written)
         text = re.sub(rf"(?<![\w/.-])({'|'.join(map(re.escape, forms))})(?![\w/.-])", "<key>", text)
     return text
+
+
+def _keys(unit: Unit, names: ServingFlags) -> list[str]:
+    flags = split_flags(unit.command.flags)
+    keys = [flag.values[0] for flag in flags if flag.name in names.secrets and flag.values]
+    keys += [value for name, value in unit.command.env.items() if SECRET_NAME.search(name)]
+    return list(filter(None, keys))
 
 
 def _check_is_a_plain_server(name: str, unit: Unit, measured: ServedCommand) -> None:
@@ -225,43 +237,22 @@ def _check_is_a_plain_server(name: str, unit: Unit, measured: ServedCommand) -> 
     """
     program = unit.command.program or ""
     is_server = Path(program).name.startswith("llama") and not system.is_script(program)
+    is_server |= bool(unit.command.container)
     through_sudo = re.search(r"\bsudo\s", unit.settings["ExecStart"][-1])
     has_steps = re.search(r"sh -\w*c .*(;|&&).*llama", unit.settings["ExecStart"][-1])
     hidden_by = "sudo" if through_sudo else "a shell" if has_steps else None
     hidden_by = hidden_by or next(map(str, unit.command.scripts), None)
+    if unit.command.service:
+        raise BadInput(
+            f"{name} starts its server through Compose, whose files tune does not change.",
+            "Write an override with tune export --format compose, and add it to the unit.",
+        )
+    if (contents := unit.command.contents) and (contents.has_shell or not runtime_of(unit.argv)):
+        hidden_by = hidden_by or ("a shell" if contents.has_shell else unit.argv[0])
     if hidden_by or not (is_server or program == measured.measured[0]):
         raise BadInput(
             f"{name} starts {hidden_by or program}, which hides what it serves.",
             "Put the server's own command in ExecStart, and its user in User.",
-        )
-
-
-def _check_nothing_is_lost(
-    engine: Engine,
-    name: str,
-    command: Command,
-    measured: ServedCommand,
-    knobs: Knobs,
-    options: Options,
-) -> None:
-    """Refuse a unit with a flag that FINAL was measured without, and that is not the unit's own.
-
-    Keeping such a flag would serve what was never measured. Dropping it would change the service.
-    """
-    covered = {
-        *measured.measured,
-        *engine.KNOBS.own_flags(knobs),
-        *engine.SERVING.unit_owned,
-    }
-    lost = [
-        system.shell_line(flag.words)
-        for flag in sift(engine.read_baseline(command, options).flags, options)[0]
-        if covered.isdisjoint(flag.spellings) and not engine.is_tuned(flag.name, options)
-    ]
-    if lost:
-        raise BadInput(
-            f"{name} has {', '.join(lost)}, and FINAL was measured without that.",
-            f"Tune what it runs, with tune --baseline {name} --stop-unit {name}",
         )
 
 

@@ -9,7 +9,7 @@ import tuner
 from tuner import system
 from tuner.accounts import Account, account_of, acting_as, is_root, owner_of
 from tuner.errors import BadInput
-from tuner.launcher import capture
+from tuner.launchers.process import capture
 from tuner.progress import Listener
 from tuner.services.install import is_ours
 from tuner.services.pause import check_can_pause

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tuner.errors import BadInput, TuneError
-from tuner.launcher import capture
+from tuner.launchers.process import capture
 from tuner.launches.unit import unit_files
 from tuner.progress import Listener
 from tuner.services.state import PROPERTIES, Condition, State

@@ -52,7 +52,7 @@ def update_for(
         listener.warn(note)
     files = _overlay_files(installation, overlay)
     diffs = redacted_diffs(installation, files)
-    return Update(files, diffs, final.model, final.round, overlay.launch)
+    return Update(files, diffs, final.model, final.round, overlay.running)
 
 
 def has_newer_final(run: StoredRun | ConfigRun) -> bool:

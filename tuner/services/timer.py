@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.errors import BadInput
-from tuner.launcher import capture
+from tuner.launchers.process import capture
 from tuner.services.install import File, Installation, is_ours
 from tuner.services.pause import Pause
 from tuner.services.systemctl import Service

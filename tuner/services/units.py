@@ -7,8 +7,9 @@ from pathlib import Path
 
 from tuner import system
 from tuner.errors import BadInput
+from tuner.launchers.runtime import program_of
 from tuner.launches.served import ServedCommand, commented, heading
-from tuner.records import Final
+from tuner.records import Container, Final, Runtime
 from tuner.system import EXEC_ARGUMENTS
 
 MARK = "# Written by tune."
@@ -21,37 +22,52 @@ class Verbatim(str):
     """A word from an existing unit, whose variables and specifiers are meant to be filled in."""
 
 
+_CONTAINER_NAME = Verbatim("tune-%N")
+
+
 def service_unit(final: Final, launch: ServedCommand, *, run_as: str | None) -> str:
     """Return the text of a system unit that runs as `run_as`, or of a user unit if that is None."""
     names = launch.names
     # The address is stated, because llama.cpp has changed its default port before.
     address = {names.host: system.LOOPBACK, names.port: str(names.default_port)}
+    launch = launch.with_defaults(address).supervised(_CONTAINER_NAME)
     service = [("Type", "exec"), *([("User", literal(run_as))] if run_as else [])]
     service += [("Environment", quoted(f"{name}={text}")) for name, text in _variables(launch)]
-    service += [("UnsetEnvironment", quoted(name)) for name in launch.unset]
+    service += [("UnsetEnvironment", quoted(name)) for name in launch.outer_unset]
     service += [
-        ("ExecStart", command_line(launch.with_defaults(address).argv)),
+        ("ExecStart", command_line(launch.argv)),
         ("Restart", "on-failure"),
         ("RestartSec", "5"),
         ("TimeoutStopSec", "30"),  # A wedged server ignores SIGTERM.
     ]
-    if run_as:  # A user's manager cannot raise a limit, and its sandbox loses the GPU's groups.
-        service += [("LimitMEMLOCK", "infinity"), ("ProtectSystem", "full")]
-        service += [("ProtectControlGroups", "yes")]
-    # CUDA may need the setuid nvidia-modprobe to create its devices after a reboot.
-    if "CUDA" not in (launch.value_of(names.devices) or ""):
-        service += [
-            (key, "yes") for key in ("NoNewPrivileges", "RestrictSUIDSGID", "LockPersonality")
-        ]
+    service += _removal(launch.container) if launch.container else _sandbox(launch, bool(run_as))
     about = [("Description", f"llama-server with {literal(final.model)}.")]
     if run_as and launch.value_of(names.rpc):
         about += [("Wants", "network-online.target"), ("After", "network-online.target")]
     elif run_as:
         about += [("After", "network.target")]
+    if run_as and launch.container and launch.container.runtime is Runtime.DOCKER:
+        about += [("Wants", "docker.service"), ("After", "docker.service")]
     wanted_by = "multi-user.target" if run_as else "default.target"
     return unit_file(
         heading(final, launch), Unit=about, Service=service, Install=[("WantedBy", wanted_by)]
     )
+
+
+def _sandbox(launch: ServedCommand, is_system_unit: bool) -> Entries:
+    if is_system_unit:  # A user's manager cannot raise a limit, and its sandbox loses GPU groups.
+        yield from [("LimitMEMLOCK", "infinity"), ("ProtectSystem", "full")]
+        yield "ProtectControlGroups", "yes"
+    # CUDA may need the setuid nvidia-modprobe to create its devices after a reboot.
+    if "CUDA" not in (launch.value_of(launch.names.devices) or ""):
+        for key in ("NoNewPrivileges", "RestrictSUIDSGID", "LockPersonality"):
+            yield key, "yes"
+
+
+def _removal(container: Container) -> Entries:
+    """Return the steps that remove the unit's container, which can outlive its client."""
+    remove = command_line([program_of(container.runtime), "rm", "--force", _CONTAINER_NAME])
+    return [("ExecStartPre", f"-{remove}"), ("ExecStopPost", f"-{remove}")]
 
 
 def drop_in(
@@ -100,7 +116,11 @@ def unit_file(comment: str, **sections: Entries) -> str:
 
 def command_line(argv: Sequence[str]) -> str:
     """Return `argv` quoted for ExecStart. Only `Verbatim` words have their variables filled in."""
-    words = _startable(argv)
+    return arguments(_startable(argv))
+
+
+def arguments(words: Sequence[str]) -> str:
+    """Return words quoted for the rest of a command line."""
     return " ".join(w if isinstance(w, Verbatim) else quoted(w.replace("$", "$$")) for w in words)
 
 
@@ -140,7 +160,7 @@ def _startable(argv: Sequence[str]) -> list[str]:
 
 def _variables(launch: ServedCommand) -> Entries:
     """Return the variables to set. Raise BadInput if a name to set or unset is not valid."""
-    for name in (*launch.env, *launch.unset):
+    for name in (*launch.outer_env, *launch.outer_unset):
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise BadInput(f"A unit cannot set a variable named {name!r}.", "Tune without it.")
-    return launch.env.items()
+    return launch.outer_env.items()

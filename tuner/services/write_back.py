@@ -11,8 +11,10 @@ from tuner.engines.base import Build
 from tuner.errors import BadInput
 from tuner.gpu import find_cards, mask_variables
 from tuner.gpu.matching import match_cards
+from tuner.launchers.run_line import inner_command
 from tuner.launches.command import Command
 from tuner.launches.config import FlagChange, Unmergeable
+from tuner.launches.flags import split_flags, words_of_flags
 from tuner.launches.unit import unit_variables
 from tuner.preparation.configs import edit_config, read_config
 from tuner.records import ConfigFormat, ConfigModel, Final
@@ -125,6 +127,11 @@ class _Entry:
                 f"FINAL runs without {', '.join(unset)}, which tune cannot unset there"
             )
         env = {k: value for k, value in variables.items() if value and command.env.get(k) != value}
+        if command.container:
+            inside = inner_command(command.container, ["", *words_of_flags(change.set)])
+            if inside.mounts:
+                raise Unmergeable(f"its container does not mount {inside.mounts[0].source}")
+            change = replace(change, set=split_flags(inside.argv[1:], options))
         return replace(change, env=env), others
 
     def _command(self, text: str) -> Command:

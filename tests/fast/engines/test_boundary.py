@@ -12,7 +12,14 @@ SOURCE = Path(tuner.__file__).parent
 KNOBS = default_engine().KNOBS
 NAMES = {*KNOBS.specs, *KNOBS.shorthands}
 FLAGS = {*BUILD.options, *(flag for spec in KNOBS.specs.values() for flag in spec.flags)}
+DOCKER_RUN = {"--device"}
 NOT_THE_SERVERS = {
+    "gpu/card.py": DOCKER_RUN,
+    "launchers/run_line.py": DOCKER_RUN,
+    "launches/containers/compose.py": DOCKER_RUN | {"devices"},
+    "launches/containers/run_line.py": {"-a", "-h", "-t"},
+    "launches/containers/running.py": DOCKER_RUN,
+    "preparation/servers.py": DOCKER_RUN,
     "launches/programs.py": {"t"},  # tmux -t
     "launches/shell/builtins.py": {"t"},  # mapfile -t
     "launches/shell/conditions.py": {"-a"},  # test's "and"

@@ -13,7 +13,7 @@ from tuner.engines.llamacpp.flags import sort_fixed_flags
 from tuner.engines.llamacpp.model import read_model
 from tuner.engines.llamacpp.rules import LlamaSpace
 from tuner.errors import BadInput
-from tuner.launcher import ProcessLauncher
+from tuner.launchers.process import ProcessLauncher
 from tuner.records import JobSpec, Launch
 from tuner.space.knobs import Knob, SpaceContext
 

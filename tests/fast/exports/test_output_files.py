@@ -18,7 +18,7 @@ from tuner.engines.llamacpp.flags import SERVING
 from tuner.errors import BadInput
 from tuner.exports.llama_swap import merged_llama_swap
 from tuner.exports.preset import merged_preset
-from tuner.launcher import ProcessLauncher
+from tuner.launchers.process import ProcessLauncher
 from tuner.launches.config import Unmergeable
 from tuner.launches.served import ServedCommand
 from tuner.records import Final, Server

@@ -116,8 +116,8 @@ def test_what_sets_affinity_or_priority_becomes_the_prefix(tmp_path, monkeypatch
     ("text", "message"),
     [
         ("-m 'a", "quotes"),
-        ("sudo docker run x", "through docker, and containers are not supported yet"),
-        ("apptainer exec x.sif llama-server -c 8", "through apptainer, and containers"),
+        ("sudo docker start x", "through docker start, which tune cannot follow"),
+        ("apptainer exec x.sif llama-server -c 8", "through apptainer exec, which"),
         ("vllm serve x", "runs vllm, which is not llama-server"),
         ("python3 -m vllm.entrypoints.openai.api_server", "runs vllm, which"),
         ("python koboldcpp.py x.gguf", "runs koboldcpp.py, which"),
@@ -139,8 +139,7 @@ def test_a_command_that_cannot_be_followed_is_refused(monkeypatch, tmp_path, tex
 @pytest.mark.parametrize(
     ("name", "text", "expected"),
     [
-        ("a.yml", "services:\n  llm:\n    image: x\n", "a Compose file"),
-        ("a.container", "[Container]\nImage=x\n", "a Podman quadlet"),
+        ("a.kube", "[Kube]\nYaml=x\n", "a Quadlet of the kind .kube"),
         ("Dockerfile", "FROM x\nCMD llama-server\n", "a Dockerfile"),
         ("a.yml", "models:\n  a:\n    cmd: docker run x\n", None),
     ],

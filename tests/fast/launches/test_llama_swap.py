@@ -102,7 +102,7 @@ models:
 @pytest.mark.parametrize(
     ("entry", "fault"),
     [
-        ("cmd: docker run --rm -e KEY=sesame image", "docker"),
+        ("cmd: docker exec -e KEY=sesame box", "docker exec"),
         ("cmd: vllm serve x --api-key sesame", "runs vllm,"),
         ("cmd: /opt/whisper-server -m x", "runs whisper-server,"),
         ("cmd: llama-server ${missing}", "${missing}"),

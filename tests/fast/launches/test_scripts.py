@@ -125,7 +125,7 @@ def test_only_a_wrapper_without_flags_of_its_own_stays_the_program(tmp_path):
     ("name", "text", "cause"),
     [
         ("llm.txt", "[Service]\nDescription=A server\n", "is a systemd unit"),
-        ("compose.yml", "services:\n  a:\n    image: x\n", "Compose file, and containers are not"),
+        ("Containerfile", "FROM x\nCMD llama-server\n", "a Dockerfile, which tune cannot follow"),
         ("start.bat", "llama-server.exe -c 8\n", "is a Windows script"),
     ],
 )

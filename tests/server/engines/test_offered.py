@@ -10,7 +10,7 @@ from support.models import write_tiny_model
 from tuner.engines.llamacpp.build import default_threads, inspect_build, unread_variables
 from tuner.engines.llamacpp.knobs import VARIABLES
 from tuner.engines.llamacpp.logs import read_buffers
-from tuner.launcher import ProcessLauncher
+from tuner.launchers.process import ProcessLauncher
 from tuner.preparation.changes import describe_hardware
 
 

@@ -15,7 +15,7 @@ from tuner.engines.base import HOST
 from tuner.engines.llamacpp.buffers import read_projector
 from tuner.engines.llamacpp.build import inspect_build
 from tuner.engines.llamacpp.logs import read_buffers
-from tuner.launcher import ProcessLauncher
+from tuner.launchers.process import ProcessLauncher
 
 
 @pytest.mark.parametrize(

@@ -185,16 +185,6 @@ def test_the_text_of_a_dry_run_names_an_unknown_flag(case):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("compose.yml", "ompose"), ("quadlet.container", "uadlet")]
-)
-def test_a_container_is_named(case, name, kind):
-    refusal = case(name, expect=2).stderr
-
-    assert kind in refusal
-    assert "containers are not supported yet" in refusal
-
-
-@pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("-c -1", "The baseline's -c is -1"),

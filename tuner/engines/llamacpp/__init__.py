@@ -3,8 +3,10 @@
 from tuner.engines.base import EngineJob
 from tuner.engines.llamacpp.adapt import adapt_params, complete_knobs
 from tuner.engines.llamacpp.build import (
+    PROGRAMS_IN_IMAGES,
     build_files,
     code_loaded_elsewhere,
+    command_of,
     find_server,
     inspect_build,
     install_server,

@@ -12,20 +12,21 @@ from pathlib import Path
 import gguf
 
 from tuner import system
-from tuner.engines.base import Build
+from tuner.engines.base import Build, NotThisEngine
 from tuner.engines.llamacpp.environment import child_environment
 from tuner.engines.llamacpp.flags import SERVING
 from tuner.engines.llamacpp.logs import pci_addresses
 from tuner.engines.llamacpp.rpc import check_servers, rpc_flags
 from tuner.errors import BadInput
 from tuner.gpu.matching import ServerView
-from tuner.launcher import Launcher
+from tuner.launchers.base import Launcher
 from tuner.launches.flags import FLAG, Option, Options
 from tuner.progress import Listener
 from tuner.records import Device, Hardware, Manifest, Server
 from tuner.units import MIB
 
 QUERY_TIMEOUT_S = 120  # Even --help starts the GPU drivers, which is slow on a cold machine.
+PROGRAMS_IN_IMAGES: Sequence[str] = ("/app/llama-server", "llama-server", "/llama-server")
 _INSTALL_HINT = (
     "Give --server the binary or its folder, or --server conda-forge to have one installed."
 )
@@ -61,7 +62,11 @@ def find_server(given: str | None) -> list[str]:
     program = locate_server(given)
     if not os.access(program, os.X_OK):
         raise BadInput(f"The server {program} is not executable.", "Run chmod +x on it.")
-    return [str(program), "serve"] if program.stem == "llama" else [str(program)]
+    return command_of(str(program))
+
+
+def command_of(program: str) -> list[str]:
+    return [program, "serve"] if Path(program).stem == "llama" else [program]
 
 
 def locate_server(given: str | None) -> Path:
@@ -101,25 +106,32 @@ def sibling_tool(build: Build, tool: str) -> list[str] | None:
     program = Path(build.server.command[0])
     if len(build.server.command) > 1:
         return [str(program), tool]
-    path = program.resolve().with_name(f"llama-{tool}{system.EXECUTABLE_SUFFIX}")
-    return [str(path)] if os.access(path, os.X_OK) else None
+    beside = program if build.launcher.container else program.resolve()
+    # The official server image has the unified program, and no llama-fit-params.
+    for name, words in ((f"llama-{tool}", []), ("llama", [tool])):
+        if build.launcher.can_run(path := beside.with_name(name + system.EXECUTABLE_SUFFIX)):
+            return [str(path), *words]
+    return None
 
 
 def inspect_build(command: Sequence[str], env: Mapping[str, str], launcher: Launcher) -> Build:
     """Ask the binary for its flags and its version, and fingerprint its files."""
-    options = parse_help(query(command, ["--help"], env, launcher))
+    try:
+        options = parse_help(help_text := query(command, ["--help"], env, launcher))
+    except QueryFailed as error:
+        raise NotThisEngine(error.cause, error.remedy, error.output) from error
     if not {"--port", "--ctx-size", "--parallel"} <= options.keys():
-        raise BadInput(
-            f"{command[0]} is not a llama-server, to judge by its --help.", _INSTALL_HINT
-        )
+        cause = f"{command[0]} is not a llama-server, to judge by its --help."
+        raise NotThisEngine(cause, _INSTALL_HINT, help_text)
     version = re.search(
         r"^version: (.+)", query(command, ["--version"], env, launcher), re.MULTILINE
     )
     server = Server(
         command=list(command),
         version=version[1].strip() if version else "unknown",
-        stamp=launcher.stamp(build_files(command)),
-        fingerprint=launcher.fingerprint(build_files(command)),
+        stamp=launcher.stamp(build_files(command, launcher)),
+        fingerprint=launcher.fingerprint(build_files(command, launcher)),
+        container=launcher.container,
     )
     return Build(server, options, launcher)
 
@@ -132,7 +144,9 @@ def query(
     if exit_code != 0:
         last_line = output.strip().rpartition("\n")[2][:200] or "it printed nothing"
         ending = "hung" if exit_code is None else system.fatal_signal(exit_code) or "failed"
-        cause = f"{system.shell_line([*command, *flags])} did not work ({ending}): {last_line}."
+        place = f" in {launcher.container.title}" if launcher.container else ""
+        line = system.shell_line([*command, *flags])
+        cause = f"{line} did not work{place} ({ending}): {last_line}."
         raise QueryFailed(cause, output)
     return output
 
@@ -239,15 +253,16 @@ def unread_variables(build: Build, backends: Iterable[str], names: Iterable[str]
     Nothing can be told about a build whose backends are not libraries of their own.
     """
     stems = tuple(f"ggml-{_BACKEND_LIBRARIES.get(each, each.lower())}" for each in backends)
-    read = _mentioned_variables(tuple(build.server.command), stems, build.server.fingerprint)
+    files = tuple(build_files(build.server.command, build.launcher) if stems else ())
+    read = _mentioned_variables(files, stems, build.server.fingerprint)
     return {name for name in names if read and name.startswith("GGML_") and name not in read}
 
 
 @cache
-def _mentioned_variables(command: tuple[str, ...], stems: tuple[str, ...], _key: str) -> set[str]:
+def _mentioned_variables(files: tuple[Path, ...], stems: tuple[str, ...], _key: str) -> set[str]:
     """Return the GGML_ words in a build's libraries. They are read in pieces, being up to 1 GB."""
     words: set[bytes] = set()
-    for path in build_files(command) if stems else ():
+    for path in files:
         if path.name.removeprefix("lib").startswith(stems):
             with path.open("rb") as library:
                 tail = b""
@@ -261,9 +276,14 @@ def server_view(build: Build) -> ServerView:
     return _BuildView(build)
 
 
-def build_files(command: Sequence[str]) -> list[Path]:
+def build_files(command: Sequence[str], launcher: Launcher) -> list[Path]:
+    program = launcher.host_path(Path(command[0]))
+    return _files_of(program) if program else []
+
+
+def _files_of(server: Path) -> list[Path]:
     """Return the server's binary and the libraries beside it, which hold most of its code."""
-    program = Path(command[0]).resolve()
+    program = server.resolve()
     folders = [program.parent, *program.parent.parent.glob("lib*")]
     libraries = _libraries_in([*folders, *program.parent.parent.glob("lib/*-linux-gnu")])
     return [program, *libraries] if system.is_readable_file(program) else libraries
@@ -271,11 +291,13 @@ def build_files(command: Sequence[str]) -> list[Path]:
 
 def code_loaded_elsewhere(manifest: Manifest) -> list[Path]:
     """Return the libraries on LD_LIBRARY_PATH, and the build that a wrapper script starts."""
+    if manifest.server.container:
+        return []
     command, searched = manifest.server.command, manifest.launch.env.get("LD_LIBRARY_PATH", "")
     code = _libraries_in(Path(folder) for folder in searched.split(os.pathsep) if folder)
     for wrapped in _wrapped_by(Path(command[0])):
-        code += build_files([str(wrapped)])
-    return sorted(set(code) - set(build_files(command)))
+        code += _files_of(wrapped)
+    return sorted(set(code) - set(_files_of(Path(command[0]))))
 
 
 def _libraries_in(folders: Iterable[Path]) -> list[Path]:

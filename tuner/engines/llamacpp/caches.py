@@ -17,6 +17,7 @@ from tuner import system
 from tuner.engines.llamacpp.knobs import DFLASH
 from tuner.errors import BadInput, did_you_mean
 from tuner.launches.flags import Options
+from tuner.records import Container
 from tuner.text import read_text
 from tuner.units import MIB
 
@@ -71,10 +72,15 @@ class Caches:
     folder: Path = Path()
     generation: Generation = Generation.SIDE_FILES
     offline: bool = False
+    container: Container | None = None
 
     @property
     def flat(self) -> Path:
         """The folder of all downloads on old builds, and of those from a URL on every build."""
+        return self._outside(self._flat)
+
+    @property
+    def _flat(self) -> Path:
         if own := self.env.get("LLAMA_CACHE"):
             return (self.folder / own).absolute()
         if sys.platform == "darwin":
@@ -90,8 +96,14 @@ class Caches:
             for name, inner in _HUB_VARIABLES.items()
             if (base := self.env.get(name))
         ]
-        usual = named[0] if named else self._home / ".cache/huggingface/hub"
+        usual = self._outside(named[0] if named else self._home / ".cache/huggingface/hub")
         return [self.flat, usual] if self.env.get("LLAMA_CACHE") else [usual]
+
+    def _outside(self, folder: Path) -> Path:
+        """Return where tune finds a folder of the server's, or a phrase if it is not mounted."""
+        if not self.container:
+            return folder
+        return self.container.outside(folder) or Path(f"the container's {folder} (not mounted)")
 
     @property
     def _home(self) -> Path:

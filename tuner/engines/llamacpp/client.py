@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 import numpy as np
 
-from tuner.launcher import short_hash
+from tuner.launchers.base import short_hash
 from tuner.records import Identity, Prompt, Serves, Status
 from tuner.workloads.endpoint import (
     Address,

@@ -58,6 +58,8 @@ def router_preset(launch: ServedCommand, build: Build) -> tuple[dict[str, str], 
     The third value is True if the command has flags that the entries could not hold.
     """
     program, options = build.server.command, build.options
+    if launch.container:
+        raise BadInput("A preset cannot name a container.", "Use --format shell or llama-swap.")
     if "--models-preset" not in options:
         raise BadInput("This llama-server has no --models-preset.", "Use another --format.")
     flags = parse_flags(launch.measured[len(program) :], options)

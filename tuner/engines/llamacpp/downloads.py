@@ -18,6 +18,7 @@ from tuner.engines.llamacpp.knobs import DFLASH, MTP
 from tuner.engines.llamacpp.model import read_model
 from tuner.errors import BadInput
 from tuner.launches.flags import Flag, Options, split_flags, words_of_flags
+from tuner.records import Container
 
 _DOWNLOAD_FLAGS = {
     *("--hf-repo", "--hf-file", "--hf-repo-draft", "--model-url", "--docker-repo", "--offline"),
@@ -68,11 +69,16 @@ PRESETS = {
 
 
 def without_downloads(
-    flags: Sequence[str], env: Mapping[str, str], options: Options, folder: Path = Path()
+    flags: Sequence[str],
+    env: Mapping[str, str],
+    options: Options,
+    folder: Path = Path(),
+    container: Container | None = None,
 ) -> list[str]:
     """Return flags that do the same job from the files on disk, under the same model name.
 
-    `env` and `folder` are those that the server starts with. Raise BadInput if a file is missing.
+    `env`, `folder` and `container` are those that the server starts with, and the paths are as it
+    sees them. Raise BadInput if a file is missing.
     """
     given = _without_presets(split_flags(flags, options), options)
     if not any(flag.option and flag.spellings & _DOWNLOAD_FLAGS for flag in given):
@@ -89,9 +95,12 @@ def without_downloads(
             )
         else:
             values[min(names)] = flag.values[0] if flag.values else flag.name
-    caches = Caches(env, folder, Generation.of(options), offline="--offline" in values)
+    caches = Caches(env, folder, Generation.of(options), "--offline" in values, container)
     with reading_files():
-        return [*_Sources(values, kept, caches, options).flags(), *words_of_flags(kept)]
+        found = _Sources(values, kept, caches, options).flags()
+    if container:
+        found = [w if w in flags else str(container.inside(Path(w)) or w) for w in found]
+    return [*found, *words_of_flags(kept)]
 
 
 def _without_presets(flags: Sequence[Flag], options: Options) -> list[Flag]:

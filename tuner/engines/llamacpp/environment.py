@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tuner import system
 from tuner.errors import BadInput
+from tuner.launchers.base import Variables
 from tuner.launches.variables import withheld_values
 from tuner.progress import Listener
 from tuner.records import Launch
@@ -44,19 +45,15 @@ def inherit_environment(
     return env | config_file_overrides(listener), unset
 
 
-def child_environment(env: Mapping[str, str], unset: Collection[str] = ()) -> dict[str, str]:
+def child_environment(env: Mapping[str, str], unset: Collection[str] = ()) -> Variables:
     """Return tune's own environment, with `env` in place of all that affects the server."""
-    neutral = {
-        name: value
-        for name, value in os.environ.items()
-        if not (affects_server(name) or name in unset)
-    }
+    neutral = {name: value for name, value in os.environ.items() if not affects_server(name)}
     # GGML_NO_BACKTRACE is not set. It would stop an aborting server from starting a debugger, but
     # the server would then exit before its "out of memory" line reached the log.
-    return {**neutral, **env}
+    return Variables(env, neutral, unset)
 
 
-def trial_environment(launch: Launch, env: Mapping[str, str]) -> dict[str, str]:
+def trial_environment(launch: Launch, env: Mapping[str, str]) -> Variables:
     """Return the whole environment of a run's server whose recorded variables are `env`."""
     return child_environment(withheld_values(launch) | dict(env), launch.unset_env)
 

@@ -1,7 +1,6 @@
 """Reading the user's llama-server flags: those of their baseline, and those that follow `--`."""
 
 import contextlib
-import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,7 +16,6 @@ from tuner.launches.flags import Flag, Option, Options, ServingFlags, split_flag
 from tuner.progress import Listener
 from tuner.records import Value
 from tuner.space.knobs import AUTO, Knob, Knobs, KnobSpec, parse_switch
-from tuner.system import expand_home
 from tuner.units import parse_endpoints
 
 SERVING = ServingFlags(
@@ -231,13 +229,15 @@ def _combined(name: str, earlier: Value | None, later: Value) -> Value:
 
 def _check_file(option: Option, values: list[str], where: str) -> None:
     """Raise BadInput if the option names an input file that does not exist."""
-    is_input = (
-        re.fullmatch(r"FNAME|\w*FILE", option.placeholder) and "cache" not in option.flags[-1]
-    )
-    for path in values[0].split(",") if is_input else ():
+    for path in values[0].split(",") if _names_an_input(option) else ():
         if not (Path(path).exists() or Path(values[0]).exists()):
             cause = f"{option.flags[-1]} {where} names {path}, which does not exist."
             raise BadInput(cause, path_hint(path) + "Check the path.")
+
+
+def _names_an_input(option: Option) -> bool:
+    is_file = re.fullmatch(r"FNAME|\w*FILE", option.placeholder)
+    return bool(is_file) and "cache" not in option.flags[-1]
 
 
 def _absolute_paths(values: list[str], option: Option) -> list[str]:
@@ -252,10 +252,12 @@ def read_baseline(command: Command, options: Options, loaded: str | None = None)
 
     `loaded` is the model file that the command's server has reported, which needs no looking up.
     """
-    baseline, words = LaunchFacts(), [*_flags_from_env(command.env, options), *command.flags]
-    home = {"HOME": str(command.home)} if command.home else {}
+    baseline, env = LaunchFacts(), command.image_env | command.env
+    words = [*_flags_from_env(env, options), *command.flags]
     try:
-        words = without_downloads(words, os.environ | home | command.env, options, command.folder)
+        words = without_downloads(
+            words, command.whole_env, options, command.folder, command.container
+        )
     except BadInput:
         if not loaded:
             raise
@@ -270,7 +272,7 @@ def read_baseline(command: Command, options: Options, loaded: str | None = None)
     baseline.words = words_of_flags(unknown)
     known = words_of_flags(flag for flag in given if flag not in unknown)
     for each in parse_flags(known, options, IN_BASELINE):
-        values = _as_counted(each) or _from_folder(each, command.folder.absolute())
+        values = _as_counted(each) or _on_this_machine(each, command)
         if owned := each.spellings & OWNED.keys():
             _read_owned_flag(baseline, min(owned), each, values)
         else:
@@ -308,12 +310,22 @@ def _as_counted(flag: Flag) -> list[str]:
     return [str(_parse_int(flag.name, match[1] or match[0], least=0))]
 
 
-def _from_folder(flag: Flag, folder: Path) -> list[str]:
-    """Return a flag's values, with each path as it is seen from the launch's folder."""
-    is_path = flag.option is not None and flag.option.takes_path
-    return [
-        str(folder / expand_home(value)) if is_path and value else value for value in flag.values
-    ]
+def _on_this_machine(flag: Flag, command: Command) -> list[str]:
+    """Return a flag's values, with each path as tune sees it.
+
+    Raise BadInput for a file that the trials need and only the container's image has.
+    """
+    if not (flag.option and flag.option.takes_path):
+        return flag.values
+    found = [command.host_path(value) if value else None for value in flag.values]
+    is_needed = _names_an_input(flag.option) and flag.spellings.isdisjoint(SERVING.not_measured)
+    if is_needed and any(flag.values) and not found[0]:
+        raise BadInput(
+            f"The baseline's {flag.name} {flag.values[0]} is in no folder that its container "
+            "mounts, so tune cannot read it.",
+            "Keep the file on this machine, and mount its folder.",
+        )
+    return [str(path or value) for path, value in zip(found, flag.values, strict=True)]
 
 
 def _read_owned_flag(baseline: LaunchFacts, name: str, flag: Flag, values: list[str]) -> None:

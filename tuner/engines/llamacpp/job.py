@@ -39,7 +39,7 @@ from tuner.engines.llamacpp.priors import LlamaPriors
 from tuner.engines.llamacpp.rules import LlamaSpace
 from tuner.engines.llamacpp.speed import Speed
 from tuner.engines.llamacpp.wording import LlamaWording
-from tuner.launcher import cpus_under, short_hash
+from tuner.launchers.base import Variables, short_hash
 from tuner.records import Candidate, Failure, Label, Params, Trial, TrialSpec
 from tuner.space.knobs import Knobs, SpaceContext, Traits
 from tuner.units import MIB
@@ -138,7 +138,7 @@ class LlamaJob(EngineJob):
 
     def trial_launch(
         self, trial: TrialSpec, port: int, prefixes: SavedPrefixes | None
-    ) -> tuple[list[str], dict[str, str]]:
+    ) -> tuple[list[str], Variables]:
         argv = [*trial.command, *SERVING.address(port), *log_flags(self.build)]
         argv += [_SAVE_PATH, str(prefixes.folder)] if prefixes else []
         return argv, trial_environment(self.manifest.launch, trial.env)
@@ -177,7 +177,7 @@ class LlamaJob(EngineJob):
         options, hardware = self.build.options, self.manifest.hardware
         launch = self.manifest.launch
         threads = default_threads(self.build, hardware, launch.env)
-        if (usable := cpus_under(tuple(launch.prefix))) and usable < hardware.threads:
+        if (usable := self.build.launcher.cpus(launch.prefix)) and usable < hardware.threads:
             # --numa would move the threads out of the CPUs that the user has chosen.
             hardware = hardware.model_copy(update={"threads": usable, "numa_nodes": 1})
         return SpaceContext(

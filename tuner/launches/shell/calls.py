@@ -24,6 +24,8 @@ class Call:
     place: str = ""
     written: str = ""
     """The program's name before it was expanded."""
+    service: str | None = None
+    """Its name in a Compose file."""
     branch: str = ""
     """The mark of a condition that decides whether it is started."""
     spoiled: str = ""

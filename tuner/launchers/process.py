@@ -1,4 +1,4 @@
-"""Starting programs, so that none of them outlives tune."""
+"""Starting programs as child processes, so that none of them outlives tune."""
 
 import contextlib
 import hashlib
@@ -7,51 +7,21 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO
 
 import psutil
 
 from tuner import system
 from tuner.accounts import Account
 from tuner.errors import BadInput
+from tuner.launchers.base import ServerProcess, short_hash
 from tuner.units import MIB
 
 _REAP_S = 30
-
-
-class ServerProcess(Protocol):
-    """A running server, as a trial watches and stops it."""
-
-    def exit_code(self, wait_s: float = 0) -> int | None: ...
-    def pids(self) -> list[int]: ...
-    def ram_mib(self) -> int: ...
-    def cpu_s(self) -> float: ...
-    def is_stopped(self) -> bool: ...
-    def ask_to_stop(self, grace_s: float) -> None: ...
-
-
-class Launcher(Protocol):
-    """A way of running an engine's programs, and of telling one build of them from another."""
-
-    def start(
-        self, argv: Sequence[str], env: Mapping[str, str], log: IO[bytes]
-    ) -> contextlib.AbstractContextManager[ServerProcess]:
-        """Run a server for the length of the block."""
-
-    def run(
-        self, argv: Sequence[str], env: Mapping[str, str], timeout_s: float
-    ) -> tuple[int | None, str]:
-        """Run a short command. Return its exit code, or None if it hung, and its output."""
-
-    def fingerprint(self, files: Sequence[Path]) -> str:
-        """Return a hash of the content of a build's files."""
-
-    def stamp(self, files: Sequence[Path]) -> str:
-        """Return a hash that is quick to take, and changes whenever the fingerprint could have."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +29,7 @@ class ProcessLauncher:
     """Runs programs as child processes, as `account` if one is given."""
 
     account: Account | None = None
+    container = None
 
     def start(
         self, argv: Sequence[str], env: Mapping[str, str], log: IO[bytes]
@@ -70,6 +41,18 @@ class ProcessLauncher:
     ) -> tuple[int | None, str]:
         return capture(argv, env, timeout_s, self.account)
 
+    def can_run(self, program: Path) -> bool:
+        return os.access(program, os.X_OK)
+
+    def host_path(self, path: Path) -> Path | None:
+        return path
+
+    def server_path(self, path: Path) -> Path:
+        return path
+
+    def cpus(self, prefix: Sequence[str]) -> int | None:
+        return _cpus_under(tuple(prefix)) if prefix else None
+
     def fingerprint(self, files: Sequence[Path]) -> str:
         return short_hash(_digest(path, *_size_and_ctime(path)) for path in files)
 
@@ -77,23 +60,11 @@ class ProcessLauncher:
         return short_hash(repr((str(path), _size_and_ctime(path))) for path in files)
 
 
-def launcher_for(command: Sequence[str], account: Account | None = None) -> Launcher:
-    """Return the launcher that runs a server's command, which is always a local program."""
-    return ProcessLauncher(account)
+class ProcessTree:
+    """A process and whatever it has started."""
 
-
-class Child:
-    """A running program and whatever it has started."""
-
-    def __init__(self, process: subprocess.Popen[bytes]) -> None:
-        self._process = process
-        self._tree = {psutil.Process(process.pid)}
-
-    def exit_code(self, wait_s: float = 0) -> int | None:
-        """Return the exit code, or None if the program is still running after `wait_s`."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(wait_s)
-        return self._process.returncode
+    def __init__(self, root: int | None = None) -> None:
+        self._tree = {psutil.Process(root)} if root else set()
 
     def pids(self) -> list[int]:
         return [member.pid for member in self._members()]
@@ -122,21 +93,13 @@ class Child:
                     return True
         return False
 
-    def ask_to_stop(self, grace_s: float) -> None:
-        """Send one SIGTERM and wait. A second can leave llama-server hanging in its handler."""
-        self._members()
-        system.signal_group(self._process, force=False)
-        self.exit_code(wait_s=grace_s)
-
     def kill(self) -> None:
-        """Kill every process of the tree, and wait until they have released their memory."""
+        """Kill every process that tune may, and wait until all have released their memory."""
         members = self._members()
-        system.signal_group(self._process, force=True)
-        for member in members:  # A wrapper script may have moved its child out of the group.
+        for member in members:
             with contextlib.suppress(psutil.Error):
                 member.kill()
         deadline = time.monotonic() + _REAP_S
-        self.exit_code(wait_s=_REAP_S)
         while any(map(_holds_memory, members)) and time.monotonic() < deadline:
             time.sleep(0.02)
 
@@ -148,6 +111,32 @@ class Child:
         return self._tree
 
 
+class Child(ProcessTree):
+    """A program that tune has started in a process group of its own."""
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        super().__init__(process.pid)
+        self._process = process
+
+    def exit_code(self, wait_s: float = 0) -> int | None:
+        """Return the exit code, or None if the program is still running after `wait_s`."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(wait_s)
+        return self._process.returncode
+
+    def ask_to_stop(self, grace_s: float) -> None:
+        """Send one SIGTERM and wait. A second can leave llama-server hanging in its handler."""
+        self._members()
+        system.signal_group(self._process, force=False)
+        self.exit_code(wait_s=grace_s)
+
+    def kill(self) -> None:
+        self._members()
+        system.signal_group(self._process, force=True)
+        super().kill()  # A wrapper script may have moved its child out of the group.
+        self.exit_code(wait_s=_REAP_S)
+
+
 def _holds_memory(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
@@ -157,16 +146,25 @@ def _holds_memory(process: psutil.Process) -> bool:
 
 @contextlib.contextmanager
 def supervised(
-    argv: Sequence[str], env: Mapping[str, str], output: IO[bytes], account: Account | None = None
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    output: IO[bytes],
+    account: Account | None = None,
+    undo: Sequence[str] = (),
 ) -> Iterator[Child]:
-    """Run a program for the length of the block, then kill and reap what is left of it."""
-    process, guard = system.spawn_guarded(argv, env, output, account)
+    """Run a program for the length of the block, then kill and reap what is left of it.
+
+    `undo` is a command that ends what the program has started elsewhere, even if tune is killed.
+    """
+    process, guard = system.spawn_guarded(argv, env, output, account, undo)
     with guard:  # Leaving closes its pipe, so the guard finishes an interrupted clean-up.
         child = Child(process)
         try:
             yield child
         finally:
             child.kill()
+            if undo:
+                capture(undo, os.environ, _REAP_S, account)
             system.signal_group(guard, force=True)
 
 
@@ -174,15 +172,18 @@ def capture(
     argv: Sequence[str], env: Mapping[str, str], timeout_s: float, account: Account | None = None
 ) -> tuple[int | None, str]:
     """Run a short command. Return its exit code, or None if it timed out, and its output."""
+    return output_of(lambda output: supervised(argv, env, output, account), timeout_s)
+
+
+def output_of(
+    start: Callable[[IO[bytes]], contextlib.AbstractContextManager[ServerProcess]], timeout_s: float
+) -> tuple[int | None, str]:
+    """Return the exit code and the output of what `start` runs, with None if it timed out."""
     with tempfile.TemporaryFile() as output:
-        with supervised(argv, env, output, account) as child:
+        with start(output) as child:
             exit_code = child.exit_code(wait_s=timeout_s)
         output.seek(0)
         return exit_code, output.read(MIB).decode(errors="replace")
-
-
-def short_hash(parts: Iterable[str]) -> str:
-    return hashlib.sha256("".join(parts).encode(errors="replace")).hexdigest()[:16]
 
 
 def _size_and_ctime(path: Path) -> tuple[int, int]:
@@ -199,10 +200,7 @@ def _digest(path: Path, _size: int, _changed_ns: int) -> str:
 
 
 @cache
-def cpus_under(prefix: tuple[str, ...]) -> int | None:
-    """Return how many CPUs a program may use when started through `prefix`, such as taskset."""
-    if not prefix:
-        return None
+def _cpus_under(prefix: tuple[str, ...]) -> int:
     count = "import os; print(len(os.sched_getaffinity(0)))"
     exit_code, output = capture([*prefix, sys.executable, "-IS", "-c", count], os.environ, _REAP_S)
     if exit_code != 0:

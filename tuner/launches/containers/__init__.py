@@ -1,0 +1,1 @@
+"""How a user starts a container: a run line, a Compose file, a Quadlet, or one that is running."""
