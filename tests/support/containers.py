@@ -139,10 +139,10 @@ def private_podman(home):
                 podman.clear()
 
 
-def write_root(archive, server, scripts=None):
+def write_root(archive, server, scripts=None, without="bench|rpc-server"):
     """Write a root file system with the server's folder as /app, a shell, and env."""
     programs = [Path(shutil.which(name)) for name in ("sh", "env", "sleep")]
-    own = [path for path in server.parent.iterdir() if not re.search("bench|rpc-server", path.name)]
+    own = [path for path in server.parent.iterdir() if not re.search(without, path.name)]
     listed = subprocess.check_output(["ldd", server, *programs], text=True)
     needed = {Path(path) for path in re.findall(r"(/\S+) \(0x", listed)}
     with tarfile.open(archive, "w") as root:

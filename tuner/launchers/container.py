@@ -42,6 +42,8 @@ _TRIAL_OPTIONS: list[RunOption] = [
     ("--stop-timeout", "0"),
     ("--ulimit", "core=0"),
 ]
+_USAGE_HINT = re.compile(r"(?m)^(Run|See) 'docker run --help'.*\n")
+"""Docker's last line after any failure, which would hide the one that says why."""
 _PROBE_S = 120
 
 
@@ -72,7 +74,8 @@ class ContainerLauncher:
                 server.kill()
 
     def run(self, argv: Sequence[str], env: Variables, timeout_s: float) -> tuple[int | None, str]:
-        return output_of(lambda output: self.start(argv, env, output), timeout_s)
+        exit_code, output = output_of(lambda log: self.start(argv, env, log), timeout_s)
+        return exit_code, _USAGE_HINT.sub("", output)
 
     def can_run(self, program: Path) -> bool:
         key = (self.stamp([]), self.container.model_dump_json(), program)

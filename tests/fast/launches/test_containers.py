@@ -113,6 +113,16 @@ def test_a_script_is_read_for_the_container_that_is_a_server(tmp_path):
     assert command.host_path("../m/m.gguf") == tmp_path / "m.gguf"
 
 
+def test_a_key_is_passed_to_final_by_name_and_to_no_trial():
+    secret = ("--secret", "llm,type=env,target=LLAMA_API_KEY")
+    line = f"podman run --creds ann:sesame {' '.join(secret)} -e VLLM_API_KEY=sesame {IMAGE}"
+    container = read(line).container
+    assert (container.options, container.serving_options) == (
+        [],
+        [secret, ("--env", "VLLM_API_KEY")],
+    )
+
+
 def test_a_units_container_loses_what_only_systemd_needs():
     unit = parse_unit(
         "[Service]\nExecStart=/usr/bin/podman run --name systemd-%N --cidfile=%t/%N.cid --replace "

@@ -27,8 +27,9 @@ _PACKAGES = (
     "python3,libgomp1,libstdc++6,curl,procps"
 )
 DEBIAN = os.environ.get("TUNE_TEST_DEBIAN", "bookworm")
-_PYTHON = {"bookworm": "3.11", "trixie": "3.13"}[DEBIAN]
-SITE = f"opt/tune/lib/python{_PYTHON}/site-packages"
+_PYTHONS = {"bookworm": "3.11", "trixie": "3.13"}
+_SITE = "opt/tune/lib/python{}/site-packages"
+SITE = _SITE.format(_PYTHONS[DEBIAN])
 # Each costs seconds under emulation, and serves a person or hardware that the guest lacks.
 _MASKED = [
     "getty.target",
@@ -70,31 +71,36 @@ WantedBy=sysinit.target
 }
 
 
-def system_folder():
+def system_folder(debian=DEBIAN, packages=_PACKAGES):
     """Return the folder that holds `vmlinuz` and `root.img`, building them the first time."""
     if missing := [name for name in PROGRAMS if not shutil.which(name)]:
         sys.exit(f"{missing[0]} is missing. Install qemu-system-x86, mmdebstrap and e2fsprogs.")
     needs = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
-    recipe = hashlib.sha256(repr((DEBIAN, needs, _PACKAGES, _MASKED, _FILES)).encode()).hexdigest()[
-        :12
-    ]
+    recipe = repr((debian, needs, packages, _MASKED, _FILES))
     (home := cache_folder() / "guest").mkdir(parents=True, exist_ok=True)
+    folder = home / hashlib.sha256(recipe.encode()).hexdigest()[:12]
     with FileLock(home / ".lock"):
-        if not (home / recipe).exists():
+        if not folder.exists():
             with tempfile.TemporaryDirectory(dir=home) as scratch:
-                _build(Path(scratch), needs).rename(home / recipe)
-    return home / recipe
+                _build(Path(scratch), debian, packages, needs).rename(folder)
+    return folder
 
 
-def _build(scratch, needs):
-    root, built = scratch / "root", scratch / "built"
+def system_folder_with_containers():
+    """Return such a folder with Docker and Podman. Debian 12's Podman is too old for Quadlet."""
+    return system_folder("trixie", f"{_PACKAGES},docker.io,docker-cli,podman,crun,uidmap")
+
+
+def _build(scratch, debian, packages, needs):
+    root, built, python = scratch / "root", scratch / "built", _PYTHONS[debian]
+    site = _SITE.format(python)
     built.mkdir()
-    _debian("--variant=essential", f"--include={_PACKAGES}", DEBIAN, root)
+    _debian("--variant=essential", f"--include={packages}", debian, root)
     _debian(
         "--variant=extract", "--include=linux-image-cloud-amd64", "bookworm", scratch / "kernel"
     )
     shutil.copy(next(scratch.glob("kernel/boot/vmlinuz-*")), built / "vmlinuz")
-    for_guest = [f"--python-version={_PYTHON}", "--only-binary=:all:", "--target", root / SITE]
+    for_guest = [f"--python-version={python}", "--only-binary=:all:", "--target", root / site]
     _run(sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", *for_guest, *needs)
     for name, text in _FILES.items():
         (root / name).parent.mkdir(exist_ok=True)
@@ -103,13 +109,13 @@ def _build(scratch, needs):
         chmod +x /opt/tune/bin/tune
         ln -s /usr/bin/python3 /opt/tune/bin/python
         ln -s /opt/tune/bin/tune /usr/local/bin/
-        ln -s /srv/tested/tuner /{SITE}/
-        python3 -m compileall -qq -j0 /{SITE} /usr/lib/python{_PYTHON} || true
+        ln -s /srv/tested/tuner /{site}/
+        python3 -m compileall -qq -j0 /{site} /usr/lib/python{python} || true
         useradd --create-home llama
         systemd-machine-id-setup
         systemctl --quiet enable agent.service software.service
         systemctl --quiet mask {" ".join(_MASKED)}
-        rm /lib/systemd/system-generators/*
+        find /lib/systemd/system-generators/ -mindepth 1 ! -name 'podman-*' -delete
     """
     _run("chroot", root, "sh", "-ec", setup)
     _pack(root, built / "root.img", 2048)
@@ -161,4 +167,4 @@ def _run(*argv):
 
 
 if __name__ == "__main__":
-    print(system_folder())
+    print(system_folder(), system_folder_with_containers())

@@ -30,8 +30,9 @@ def generated_unit(path: Path) -> tuple[str, str]:
     for name, text in zip(parts[1::2], parts[2::2], strict=True):
         if (source := source_of(text)) and source.name == path.name:
             return name, text
-    fault = re.search(rf"]: (?!Loading)(.*{re.escape(path.name)}.*)", done.stderr)
-    reason = fault[1] if fault else "it gives no reason"
+    # A file that cannot be parsed stops the generator for the others in its folder too.
+    faults = re.findall(r"]: (?!Loading)(.*)", done.stderr.replace("\ufeff", "(byte order mark)"))
+    reason = max(faults, key=lambda fault: path.name in fault, default="it gives no reason")
     raise BadInput(f"Podman makes no service of {path}: {reason}.", "Correct that.")
 
 

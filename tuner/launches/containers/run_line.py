@@ -38,9 +38,11 @@ _SERVING = re.compile(
 _LEFT_OUT = re.compile(r"--(label(-file)?|annotation|log-(driver|opt)|health.*|sysctl)")
 _OF_THE_CLIENT = re.compile(
     r"--(interactive|tty|attach|quiet|sig-proxy|pull|rmi|timeout|cgroup-parent|sdnotify"
-    r"|cidfile|(conmon-)?pidfile|env(-file)?|entrypoint)"
+    r"|cidfile|(conmon-)?pidfile|env(-file)?|entrypoint|creds|decryption-key)"
 )
 """The options that concern whatever starts the container, or that become part of the command."""
+_KEY = "_API_KEY"
+"""How the variable of a server's key ends. A trial has none, and FINAL has the user's."""
 _SYSTEMDS_CGROUPS = (("--cgroups", "split"), ("--cgroups", "no-conmon"))
 _HARMLESS_BEFORE_RUN = re.compile(r"container|-D|--debug|--(log-level|cgroup-manager)(=.*)?")
 _OTHER_DAEMON = ("DOCKER_HOST", "DOCKER_CONTEXT", "CONTAINER_HOST", "CONTAINER_CONNECTION")
@@ -149,7 +151,7 @@ def contents_of(line: RunLine, client_env: Mapping[str, str], folder: Path) -> C
     words = [*entrypoint, *(line.arguments or (image.cmd if stated is None else []))]
     env = _variables(line, client_env, folder)
     container = _container(line, image, folder)
-    keys = [("--env", name) for name in env if name.endswith("_API_KEY")]
+    keys = [("--env", name) for name in env if name.endswith(_KEY)]
     unmounted = [w for w in words[1:] if w.startswith("/") and not container.outside(Path(w))]
     container = container.model_copy(
         update={"own_paths": unmounted, "serving_options": container.serving_options + keys}
@@ -187,7 +189,7 @@ def _container(line: RunLine, image: Image, folder: Path) -> Container:
             continue
         if _LEFT_OUT.fullmatch(name):
             left_out[name] = None
-        elif _SERVING.fullmatch(name):
+        elif _SERVING.fullmatch(name) or (name == "--secret" and _KEY in str(value)):
             serving += [] if is_systemds and name == "--detach" else [(name, value)]
         elif name in ("--volume", "--mount") and value:
             absolute, mount = (_volume if name == "--volume" else _mount)(value, folder)
