@@ -81,7 +81,8 @@ def manager(request, tmp_path, monkeypatch):
 def real_manager(guest):
     yield (manager := Manager(guest.run, "/etc/systemd/system", guest.sh("mktemp -d")))
     names = " ".join(manager.written)
-    manager.run(f"cd {manager.units}; systemctl stop pause; systemctl stop {names}; rm {names}")
+    stop = f"systemctl stop {names}"  # Twice, since one unit can start another as it goes.
+    manager.run(f"cd {manager.units}; systemctl stop pause; {stop}; {stop}; rm {names}")
     manager.sh("systemctl daemon-reload; systemctl reset-failed")
 
 
