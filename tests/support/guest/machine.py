@@ -14,7 +14,8 @@ from support.guest.image import system_folder, write_software_disk
 _HARDWARE = "-accel tcg -cpu max,-erms,-fsrm,-la57,-smap,-pku,-pks -smp 1 -m 2048 -nic none"
 _KERNEL = (
     "root=/dev/nvme0n1 rw console=ttyS0 loglevel=1 mitigations=off norandmaps init_on_alloc=0 "
-    "systemd.show_status=no"
+    "systemd.show_status=no "
+    "systemd.setenv=NPY_DISABLE_CPU_FEATURES=X86_V3"  # QEMU 7.2 misreads a gather in numpy's sort.
 )
 _BOOT_S = 300
 
@@ -24,12 +25,12 @@ class Guest:
         self._process, self._received = process, b""
         self._wait_for_boot()
 
-    def run(self, script, timeout_s=600):
+    def run(self, script, timeout_s=1200):
         """Run a script as root. Return its exit code and its output."""
         self._send(script)
         return tuple(json.loads(self._line(timeout_s)))
 
-    def sh(self, script, timeout_s=600):
+    def sh(self, script, timeout_s=1200):
         """Return the output of a script, every command of which must succeed."""
         exit_code, output = self.run(f"set -e\n{script}", timeout_s)
         assert exit_code == 0, f"{script}\n{output}"

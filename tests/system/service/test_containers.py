@@ -31,7 +31,8 @@ def box(tmp_path):
         guest.write("/etc/docker/daemon.json", json.dumps(docker))
         guest.write("/etc/space.yaml", "knobs: {}\n")
         yield Box(guest)
-        print(guest.run("journalctl --boot -o with-unit | grep -v ' [0-9.]* I ' | tail -n 80")[1])
+        noise = "' [0-9.]* I |containerd|libcontainer|docker-|libpod-'"
+        print(guest.run(f"journalctl --boot -o with-unit | grep -Ev {noise} | tail -n 80")[1])
 
 
 def build(box, runtime, number):
