@@ -16,6 +16,7 @@ from rich.text import Text
 from tuner.cli.output import printable, write_line
 from tuner.progress import Listener
 from tuner.records import (
+    DEFAULT_ENGINE,
     JobSpec,
     Manifest,
     Objective,
@@ -54,6 +55,7 @@ class PlainDisplay(Listener):
         self._ends_at = math.inf
         self._has_several_jobs = False
         self._objective = Objective.DECODE
+        self._engine = DEFAULT_ENGINE
 
     def say(self, message: str) -> None:
         self._line(message)
@@ -75,6 +77,7 @@ class PlainDisplay(Listener):
     def job_started(self, manifest: Manifest, job: JobSpec) -> None:
         self._has_several_jobs = len(manifest.jobs) > 1
         self._objective = manifest.request.objective
+        self._engine = manifest.server.engine
         if self._is_new((manifest.server.fingerprint, manifest.hardware.fingerprint)):
             self._line("\n".join([server_line(manifest), *hardware_lines(manifest.hardware)]))
         self._line(job_line(manifest, job), "bold")
@@ -103,7 +106,7 @@ class PlainDisplay(Listener):
         where = f" on {spec.worker}" if spec.worker else ""
         model = f"{spec.job} " if spec.worker and self._has_several_jobs else ""
         phase = "" if spec.phase in _UNNAMED_PHASES else f"{spec.phase} "
-        return f"Trial {spec.id}{where}, {model}{phase}{in_flags(spec.label)}"
+        return f"Trial {spec.id}{where}, {model}{phase}{in_flags(spec.label, self._engine)}"
 
     def _score(self, trial: Trial) -> str:
         return score_text(self._objective, trial.score(self._objective))
@@ -173,7 +176,7 @@ class LiveDisplay(PlainDisplay):
         if more := running[_MOST_TRIALS_SHOWN:]:
             lines.append(f"and {len(more)} more")
         if (best := self._best) and not (best.worker and self._has_several_jobs):
-            lines.append(f"Best so far: {self._score(best)} ({in_flags(best.label)})")
+            lines.append(f"Best so far: {self._score(best)} ({in_flags(best.label, self._engine)})")
         lines.append(self._time_left("Time left: up to {}"))
         return Group(Text(printable("\n" + "\n".join(filter(None, lines))), "cyan"), bars)
 

@@ -174,8 +174,8 @@ def add_hardware_options(add: Add, *, compares: bool = False) -> None:
     add("--gpus", metavar="LIST",
         help="numbers as in nvidia-smi, UUIDs, names like Vulkan0 or RPC0, all (default) or none")
     add("--server", metavar="PATH", action=Servers if compares else LastOnly,
-        help="llama-server, its folder, docker:IMAGE, podman:IMAGE, or conda-forge[=BUILD] to "
-             "install one (default: PATH)"
+        help="llama-server, its folder, vllm, docker:IMAGE, podman:IMAGE, or conda-forge[=BUILD] "
+             "to install one (default: PATH)"
              + ("; repeat it to compare builds" if compares else ""))
     add("--headroom", dest="headroom_mib", metavar="MIB", type=checked(parse_mib),
         help=f"leave this much free on each GPU (default: {HardwareOptions.headroom_mib})")

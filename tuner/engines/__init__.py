@@ -55,6 +55,12 @@ def engine_for(program: str | None) -> Engine:
     return engine_named(next(named, DEFAULT_ENGINE))
 
 
+def engine_for_image(name: str) -> Engine:
+    """Return the engine that an image is named after, for one that does not start a server."""
+    named = (n for n, entry in _ENGINES.items() if entry.program and entry.program in name.lower())
+    return engine_named(next(named, DEFAULT_ENGINE))
+
+
 def inspect_server(
     engine: Engine, command: Sequence[str], env: Mapping[str, str], launcher: Launcher
 ) -> tuple[Engine, Build]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from tuner.errors import BadInput
 from tuner.gpu.matching import ServerView
@@ -23,6 +23,7 @@ from tuner.records import (
     JobSpec,
     Manifest,
     Params,
+    RunOption,
     Server,
     Serves,
     Stage,
@@ -95,6 +96,8 @@ class LaunchFacts:
     starts_a_router: bool = False
     """Whether it names no model, to a build that then serves every model in its cache."""
     model_as_written: str | None = None
+    served_as: str | None = None
+    """The name that it gives the model without an alias, if its flags show that."""
     total_ctx: int | None = None
     """0 means the model's own."""
     slot_limit: int | None = None
@@ -115,7 +118,10 @@ class LaunchFacts:
     words: list[str] = field(default_factory=list)
     """All of its flags, with those that variables and download flags stand for."""
     as_given: list[str] = field(default_factory=list)
-    """All the flags that this build takes, but for the address, logging and keys."""
+    """All the flags that this build takes, but for the address, logging and keys.
+
+    Empty if starting it would show nothing that its flags do not.
+    """
 
 
 @dataclass
@@ -242,6 +248,16 @@ class Wording(Protocol):
 class EngineJob(ABC):
     """An engine set up for one job: one build, model, context and set of GPUs."""
 
+    COMPILE_S: ClassVar[float] = 0
+    """How long its server may spend on compiling, as it starts or in any request."""
+    CLEAN_UP_S: ClassVar[float] = 0
+    """How long even a failed trial's server gets to stop, if a kill would leave files behind."""
+    CHECKS_EVERY_TRIAL: ClassVar[bool] = False
+    """Whether a search checks each new configuration's output, as that costs less than a boot."""
+    RUNS_ON_RAY: ClassVar[bool] = True
+    CONTAINER_OPTIONS: ClassVar[Sequence[RunOption]] = ()
+    """What its server needs of a container that no baseline describes."""
+
     build: Build
     manifest: Manifest
     spec: JobSpec
@@ -268,6 +284,10 @@ class EngineJob(ABC):
     @abstractmethod
     def planner(self, history: Sequence[Trial]) -> Planner:
         """Return the memory planner, corrected by what these trials measured."""
+
+    def compile_s(self, params: Params, history: Sequence[Trial]) -> float:
+        """Return how much longer such a server takes to start because no trial has compiled it."""
+        return 0
 
     @abstractmethod
     def traits(self, params: Params) -> Traits: ...

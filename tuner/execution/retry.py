@@ -112,7 +112,8 @@ def recover_lost_trial(folder: RunFolder, listener: Listener) -> None:
         return
     spec, host_died = lost.boot, lost.host_boot_id != system.boot_id()
     event = "the host went down" if host_died else "tune was killed"
-    described = f"Trial {spec.id} ({in_flags(spec.label)}) was running when {event}"
+    label = in_flags(spec.label, folder.manifest.server.engine)
+    described = f"Trial {spec.id} ({label}) was running when {event}"
     # A killed tune may be the user's doing, so it never fails a trial that the result needs.
     is_suspect = host_died or spec.phase in (Phase.SEARCH, Phase.RECHECK)
     if is_suspect and lost.was_lost_before:

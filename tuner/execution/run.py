@@ -15,6 +15,7 @@ from tuner.execution.ray_cluster import LOCAL, connected
 from tuner.execution.trial import TrialRunner
 from tuner.gpu.occupancy import check_cpu, check_gpus_idle, claim_gpus
 from tuner.preparation.environment import Environment
+from tuner.preparation.options import check_runs_on_ray
 from tuner.preparation.request import RunningOptions
 from tuner.progress import Listener
 from tuner.records import Final, JobSpec, Manifest, Probe, Trial, Worker, Yardstick
@@ -99,6 +100,7 @@ def exclusive_hardware(
 ) -> Iterator[WorkerPool | None]:
     """Claim the GPUs. With --ray, whose `cluster` must have been entered, yield its workers."""
     gpus = manifest.hardware.gpus
+    check_runs_on_ray(environment.engine, running.ray)
     with claim_gpus(gpus, listener, allow_busy=running.allow_busy):
         check_gpus_idle(gpus, environment.cards, listener, allow_busy=running.allow_busy)
         if not running.ray:
@@ -214,8 +216,6 @@ class JobScheduler:
         return TimeShare(seconds, max(sum(each_s) / at_once, *each_s))
 
     def _runner(self, job: TuningJob) -> TrialRunner:
-        folder, deadlines = self.run.folder, Deadlines(model_bytes=job.engine.model.size_bytes)
-        cards = self.run.environment.cards
-        return TrialRunner(
-            job.engine, folder.texts, cards, deadlines, folder.logs, self.run.listener
-        )
+        folder, cards, engine = self.run.folder, self.run.environment.cards, job.engine
+        deadlines = Deadlines(model_bytes=engine.model.size_bytes, compile_s=engine.COMPILE_S)
+        return TrialRunner(engine, folder.texts, cards, deadlines, folder.logs, self.run.listener)

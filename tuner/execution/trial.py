@@ -150,8 +150,9 @@ class _Attempt:
             failure = self._spoiling_pause(pauses, failed=failure is not None) or failure
             crashed = failure and failure.status is Status.CRASHED
             exit_code = server.exit_code(wait_s=_DYING_S if crashed else 0)
-            if not failure:  # A server that is stopped mid-request can hang in its shutdown.
-                server.ask_to_stop(_STOP_GRACE_S)
+            # A server that is stopped mid-request can hang in its shutdown.
+            if grace_s := self._engine.CLEAN_UP_S or (0 if failure else _STOP_GRACE_S):
+                server.ask_to_stop(grace_s)
         if holding := wait_for_release(self._meters, RELEASE_S):
             self._runner.listener.warn(
                 f"GPU {holding[0]} holds more memory than before trial {self._spec.id}. "

@@ -153,7 +153,7 @@ def _entry(launch: ServedCommand) -> dict[str, Any]:
 def _connection_flags(names: ServingFlags) -> tuple[str, ...]:
     """Return the flags that say how clients connect, which is llama-swap's business."""
     tls = (names.tls_key, names.tls_certificate)
-    return (names.host, names.port, names.key_file, names.prefix, *tls)
+    return tuple(filter(None, (names.host, names.port, names.key_file, names.prefix, *tls)))
 
 
 def _connection_notes(launch: ServedCommand) -> list[str]:

@@ -43,8 +43,10 @@ def claim_gpus(gpus: Sequence[Gpu], listener: Listener, *, allow_busy: bool) -> 
 def check_gpus_idle(
     gpus: Sequence[Gpu], cards: Mapping[str, Card], listener: Listener, *, allow_busy: bool
 ) -> None:
-    """Raise BadInput if another llama-server is on a GPU, unless `allow_busy`. Warn of any load."""
-    servers = {server.pid: server for server in server_processes()}
+    """Raise BadInput if another server is on a GPU, unless `allow_busy`. Warn of any load."""
+    found = server_processes()
+    # Its workers may be what holds the GPU.
+    servers = {pid: s for s in found for pid in s.pids()} | {s.pid: s for s in found}
     for gpu in (gpu for gpu in gpus if not gpu.device.rpc):
         card = cards.get(gpu.card or "")
         users = card.users() if card else []

@@ -200,10 +200,10 @@ def _gpu(number: int, match: Match) -> Gpu:
 def _why_no_gpu(cards: Sequence[Card], env: Mapping[str, str]) -> str:
     """Return the likely reason that the server sees no GPU."""
     if not cards:
-        return "Neither llama-server nor any driver reports a GPU"
+        return "Neither the server nor any driver reports a GPU"
     masks = [name for name in mask_variables() if name in env]
     reason = f"{masks[0]} may hide it" if masks else "it may be a build for the CPU"
-    return f"This llama-server does not see the {cards[0].name} ({reason})"
+    return f"This server does not see the {cards[0].name} ({reason})"
 
 
 def with_rpc_devices(

@@ -33,7 +33,9 @@ def address_of(command: Command, names: ServingFlags, pid: int) -> Address | Non
     prefix = given.get(names.prefix, "")
     if host.endswith(".sock"):
         return Address(f"{scheme}://localhost{prefix}", host, key) if Path(host).exists() else None
-    port = stated_port(command, names) or next(iter(ports or ()), None)
+    # A server's workers can listen too, on ports of their own.
+    likeliest = min(ports or (), key=lambda each: each != names.default_port, default=None)
+    port = stated_port(command, names) or likeliest
     if port is None or (ports is not None and port not in ports):
         return None
     if command.container:
@@ -51,8 +53,16 @@ def access_settings(command: Command, names: ServingFlags) -> dict[str, str]:
         return _llama_swap_settings(command, config, names)
     env = command.image_env | command.env
     given = {flag: env[variable] for flag, variable in names.variables.items() if variable in env}
+    access = {
+        names.host,
+        names.port,
+        names.prefix,
+        names.tls_certificate,
+        names.key,
+        names.key_file,
+    }
     flags = split_flags(command.flags)
-    return given | {f.name: f.values[0] for f in flags if f.name in names.variables and f.values}
+    return given | {f.name: f.values[0] for f in flags if f.name in access and f.values}
 
 
 def _llama_swap_settings(command: Command, config: Path, names: ServingFlags) -> dict[str, str]:

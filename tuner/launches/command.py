@@ -20,7 +20,7 @@ from tuner.launches.containers.run_line import (
 from tuner.launches.flags import ServingFlags
 from tuner.launches.pasted import as_shell
 from tuner.launches.programs import USE_RUNNING, name_of
-from tuner.launches.script import is_plain_wrapper, is_shell_script
+from tuner.launches.script import SERVER_SCRIPTS, is_plain_wrapper, is_shell_script
 from tuner.launches.shell.calls import Call, Trace
 from tuner.launches.shell.evaluator import Shell
 from tuner.launches.shell.flow import TooLong
@@ -31,7 +31,7 @@ from tuner.records.secrets import is_recordable, is_tuning_variable
 from tuner.system import EXEC_ARGUMENTS, WINDOWS, expand_home, is_readable_file
 
 _ONLY_ASKS = re.compile(r"--?(h|help|version|list-\w+)")
-_NAMES_A_SERVER = re.compile(r"""(?<![\w.-])llama(-server(\.exe)?| serve)["']?\s+-""")
+_NAMES_A_SERVER = re.compile(r"""(?<![\w.-])(llama(-server(\.exe)?| serve)["']?\s+-|vllm serve )""")
 _BYSTANDERS = {"tee", "cat", "grep", "pgrep", "pkill", "killall", "logger", "sed", "awk", "sleep"}
 _BYSTANDERS |= {"find", "cmake", "make", "ninja"}
 _START_OTHERS = {"tmux", "screen", "ssh", "su", "runuser", "systemd-run", "srun", "xargs", "flock"}
@@ -406,7 +406,7 @@ class _Reader:
         self.under_way.append((path, arguments))
         self.walk(call, text, str(path), [str(path), *arguments])
         self.under_way.pop()
-        if path.name == "llama-server" and arguments and not self.servers[known:]:
+        if path.name in SERVER_SCRIPTS and arguments and not self.servers[known:]:
             self._found(call)  # It stands in for the server, and is checked before it is run.
 
     def _text_of(self, path: Path) -> str:

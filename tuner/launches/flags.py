@@ -25,6 +25,10 @@ class Option:
             return 2
         return 1 if self.placeholder else 0
 
+    def accepts(self, word: str, values: Sequence[str]) -> bool:
+        """Return True if the build takes these values after its flag, written as `word`."""
+        return len(values) == self.arity and "=" not in word
+
     @property
     def choices(self) -> list[str]:
         """The values that the help allows, or an empty list if it does not list them."""
@@ -96,8 +100,7 @@ class Flag:
     @property
     def is_accepted(self) -> bool:
         """Whether the build would take the flag exactly as it is written."""
-        has_values = self.option is not None and len(self.values) == self.option.arity
-        return has_values and "=" not in self.words[0]
+        return self.option is not None and self.option.accepts(self.words[0], self.values)
 
 
 def split_flags(
@@ -141,21 +144,21 @@ def sift(words: Sequence[str], options: Options) -> tuple[list[Flag], list[Flag]
 
 @dataclass(frozen=True)
 class ServingFlags:
-    """An engine's names for the flags that say how its server is reached."""
+    """An engine's names for the flags that say how its server is reached. None if it has none."""
 
     host: str
     port: str
     default_port: int
     log_file: str
     key: str
-    key_file: str
+    key_file: str | None
     prefix: str
     tls_key: str
     tls_certificate: str
     devices: str
     other_devices: frozenset[str]
     """The flags that put a part of the server, such as its draft model, on a device."""
-    rpc: str
+    rpc: str | None
     models: frozenset[str]
     """The flags that say which model or models to serve."""
     alias: frozenset[str]
@@ -168,6 +171,8 @@ class ServingFlags:
     """The address, key-file and logging flags, which every trial sets for itself."""
     variables: Mapping[str, str]
     """The environment variable that can stand for each flag."""
+    program: str = "llama-server"
+    """What its users call the server."""
 
     @property
     def unit_owned(self) -> frozenset[str]:

@@ -18,7 +18,9 @@ _PROMPT = re.compile(
     r"|!(?=[\w./]))"  # A notebook
 )
 _CONTINUATION = re.compile(r"(?:(?<!\\)\\|(?<!\S)[`^]|(?<=\w)\^)[ \t]*$|(?<!\S)[\\`^][ \t]+#.*")
-_STARTS_A_SERVER = re.compile(r"""(llama-server[\w.-]*|llama serve|/server)["']?\s+[-\\^`]""")
+_STARTS_A_SERVER = re.compile(
+    r"""(llama-server[\w.-]*|llama serve|/server)["']?\s+[-\\^`]|vllm serve """
+)
 _LOOKS_LIKE_A_COMMAND = re.compile(r"""(cd|export|source) \S+$|\w+=\S*$|[./~]\S*( -.*)?$""")
 _LOG_LINE = re.compile(r"[A-Za-z_][\w.-]*: |srv  |\d+\.\d\d\.\d{3}\.\d{3} [IWED] ")
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#.*"""

@@ -18,11 +18,15 @@ USE_RUNNING = (
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _SERVER = re.compile(r"\.?llama-server(?!.*\.(sh|log|pid|service)$).*|server|llama-swap")
+_WITH_SUBCOMMAND = ("llama", "vllm")
+"""The programs that are a server only if `serve` follows."""
+_VLLM_MODULES = {"vllm.entrypoints.openai.api_server": ["serve"], "vllm.entrypoints.cli.main": []}
+"""The modules that stand for the vllm command, each with the subcommand that it implies."""
 _CONTAINERS = {"docker", "podman", "apptainer", "singularity", "nerdctl", "distrobox", "toolbox"}
 _CONTAINERS |= {"docker-compose", "podman-compose"}
 _STARTS_A_CONTAINER = {"run", "up", "start", "exec", "create", "enter"}
 _RIVALS = re.compile(
-    r"vllm|sglang|ollama|koboldcpp.*|lms|local-ai|tabby|text-generation-launcher|mlx_lm.*"
+    r"sglang|ollama|koboldcpp.*|lms|local-ai|tabby|text-generation-launcher|mlx_lm.*"
     r"|llama_cpp\.server|.*llamafile|whisper-server|(ggml-)?rpc-server"
     r"|llama-(cli|run|bench|completion|embedding|perplexity|mtmd-cli|box)"
 )
@@ -71,8 +75,19 @@ def name_of(program: str) -> str:
 
 
 def is_server(words: list[str]) -> bool:
-    name = name_of(words[0])
-    return bool(_SERVER.fullmatch(name)) or (name == "llama" and has_subcommand(words[1:]))
+    return bool(_SERVER.fullmatch(name_of(words[0]))) or serves_by_subcommand(words)
+
+
+def serves_by_subcommand(words: list[str]) -> bool:
+    return bool(words) and name_of(words[0]) in _WITH_SUBCOMMAND and has_subcommand(words[1:])
+
+
+def without_module(words: list[str]) -> list[str]:
+    """Return `python -m` of vLLM's server as the command beside that Python, or else the words."""
+    match words:
+        case [python, "-m", module, *rest] if module in _VLLM_MODULES:
+            return [str(Path(python).with_name("vllm")), *_VLLM_MODULES[module], *rest]
+    return words
 
 
 def has_subcommand(arguments: list[str]) -> bool:
@@ -128,7 +143,7 @@ def unwrapped(call: Call) -> Call:
         return unwrapped(replace(call, words=rest, env=call.env | {assignment[1]: assignment[2]}))
     name = name_of(first)
     if not (wrapper := _WRAPPERS.get(name)):
-        return call
+        return replace(call, words=without_module(call.words))
     options, rest = _options(wrapper, rest)
     rest = rest[wrapper.operands :]
     if wrapper.kept:
@@ -184,10 +199,15 @@ def other_launch(words: list[str]) -> BadInput | None:
     if re.fullmatch(r"python[\d.]*|uvx?", name):
         modules = [word for word in words[1:4] if word != "run" and not word.startswith("-")]
         name = re.sub(r"^(vllm|sglang)\..*", r"\1", name_of(modules[0])) if modules else name
+    if name == "vllm":
+        return BadInput(
+            "The baseline runs vllm, but not as a plain vllm serve, which tune could repeat.",
+            "Write it as PATH/bin/vllm serve MODEL, or start it and use --baseline running.",
+        )
     if _RIVALS.fullmatch(name):
         return BadInput(
             f"The baseline runs {name}, which is not llama-server.",
-            "tune works with llama-server only. Give it a GGUF with --model, and no --baseline.",
+            "tune works with llama-server and vLLM. Give it a --model, and no --baseline.",
         )
     return None
 

@@ -14,6 +14,7 @@ from tuner import system
 from tuner.errors import BadInput
 from tuner.launches.command import Command, command_in
 from tuner.launches.containers.running import RunningContainer, is_in_container, running_containers
+from tuner.launches.programs import serves_by_subcommand, without_module
 from tuner.records.secrets import is_tuning_variable
 from tuner.units import MIB
 
@@ -24,7 +25,7 @@ _NUMACTL_OPTIONS = {"bind": "--membind", "interleave": "--interleave", "prefer":
 
 @dataclass(frozen=True)
 class RunningServer:
-    """A process of llama-server or llama-swap."""
+    """A process of llama-server, llama-swap or vLLM."""
 
     process: psutil.Process
     command: Command
@@ -107,7 +108,10 @@ class RunningServer:
                 f"{self.title} runs in a container that neither docker nor podman lists for you.",
                 "Run tune as the container's owner, or give --baseline its run line.",
             )
-        line = self.container.run_line(self.process.cmdline())
+        words = self.process.cmdline()
+        if self.command.program in words:  # Python may come before it.
+            words = words[words.index(self.command.program) :]
+        line = self.container.run_line(words)
         with contextlib.suppress(psutil.AccessDenied):  # A script may have set more, or moved.
             added = self.process.environ().items() - self.container.env.items()
             options = [("--env", f"{name}={text}") for name, text in sorted(added) if _is_own(name)]
@@ -141,14 +145,14 @@ def running_servers() -> list[RunningServer]:
 def _command_of(process: psutil.Process) -> Command | None:
     """Return the program and arguments of a process, if it is a server."""
     try:
-        words = process.cmdline()
+        words = without_module(process.cmdline())
     except psutil.Error:
         return None
-    if words and Path(words[0]).stem == "llama" and words[1:2] in (["serve"], ["server"]):
-        return Command(words[0], words[2:])
     # The server's name comes later where the first word is Python or the dynamic loader.
     is_started_by = words and re.match(r"python|ld[-.]", Path(words[0]).name)
     for index, word in enumerate(words[: 3 if is_started_by else 1]):
+        if serves_by_subcommand(words[index:]):
+            return Command(word, words[index + 2 :])
         if _SERVER.fullmatch(Path(word).name):
             return Command(word, words[index + 1 :])
     return None
@@ -156,7 +160,7 @@ def _command_of(process: psutil.Process) -> Command | None:
 
 def _is_own(variable: str) -> bool:
     """Return True if the variable is one that a server reads, and not a shell's leftover."""
-    return is_tuning_variable(variable) or variable.startswith(("LLAMA_", "HF_"))
+    return is_tuning_variable(variable) or variable.startswith(("LLAMA_", "VLLM_", "HF_"))
 
 
 def _affinity_prefix(process: psutil.Process) -> list[str]:

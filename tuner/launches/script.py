@@ -12,6 +12,8 @@ from pathlib import Path
 
 from tuner.errors import BadInput
 
+SERVER_SCRIPTS = ("llama-server", "vllm")
+"""The names under which a Python package installs its server, as a script."""
 _MAX_BYTES = 64 * 1024
 _SERVER = r"\.?llama(?:-server[\w-]*)?"
 _SHELL_SHEBANG = re.compile(r"#!.*\b(a|ba|da|k|z)?sh\b")
@@ -89,8 +91,7 @@ def _fault_of(name: str, head: bytes) -> str | None:
     """Return what keeps a script from being a plain wrapper, as a clause."""
     text = head.decode(errors="replace")
     if text.startswith("#!") and not _SHELL_SHEBANG.match(text):
-        # A Python package installs its server as a script of this name.
-        return None if name == "llama-server" else "is not a shell script, so tune cannot read it"
+        return None if name in SERVER_SCRIPTS else "is not a shell script, so tune cannot read it"
     if len(head) == _MAX_BYTES:
         return "is too long for a wrapper"
     code = _code(head)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from tuner import system
+from tuner.errors import BadInput
 from tuner.launchers.run_line import Inner, inner_command, run_line
 from tuner.launches.containers.network import on_host_network, outer_address
 from tuner.launches.flags import ServingFlags, split_flags, words_of_flags
@@ -26,8 +27,13 @@ class Serving:
 
     def as_flags(self, names: ServingFlags) -> dict[str, str]:
         key_file = self.api_key_file.expanduser().absolute() if self.api_key_file else None
+        if key_file and not names.key_file:
+            raise BadInput(
+                f"{names.program} cannot read its keys from a file.",
+                f"Leave out --api-key-file, and set {names.variables[names.key]} for the server.",
+            )
         given = {names.host: self.host, names.port: self.port, names.key_file: key_file}
-        return {flag: str(value) for flag, value in given.items() if value is not None}
+        return {flag: str(value) for flag, value in given.items() if flag and value is not None}
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,7 @@ class ServedCommand:
         host, port = self.value_of(self.names.host), self.value_of(self.names.port)
         return outer_address(self.container, host, port) if self.container else (host, port)
 
-    def value_of(self, *spellings: str) -> str | None:
+    def value_of(self, *spellings: str | None) -> str | None:
         """Return the last value that the command gives a flag under any of these spellings."""
         flags = split_flags([*self.measured, *self.serving])
         values = [flag.words[-1] for flag in flags if flag.name in spellings]
@@ -151,7 +157,9 @@ class ServedCommand:
         private = host in (system.LOOPBACK, "localhost", "::1") or host.endswith(".sock")
         if private or self.value_of(self.names.key_file):
             return []
-        return [f"It listens on {host} with no key. Give --api-key-file to require one."]
+        names = self.names
+        remedy = "Give --api-key-file" if names.key_file else f"Set {names.variables[names.key]}"
+        return [f"It listens on {host} with no key. {remedy} to require one."]
 
     def printed(self, columns: int | None) -> str:
         """Return the paragraph that gives FINAL's command: on one line, or within `columns`."""

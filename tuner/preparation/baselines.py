@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from tuner import system
-from tuner.engines import default_engine
+from tuner.engines import default_engine, engine_for
 from tuner.engines.base import Engine
 from tuner.errors import BadInput, did_you_mean
 from tuner.launches.address import address_of
@@ -114,6 +114,7 @@ def read_baseline(request: Request, listener: Listener) -> Baseline | ConfigBase
     else:
         only = request.goal.only
         baseline = _from_file(engine, text, only) or _from_text(engine, text, only)
+    engine = engine_for(baseline.command.program)
     for note in baseline.command.notes:
         listener.warn(note)
     if config := read_config(
@@ -154,11 +155,11 @@ def no_model_error() -> BadInput:
 
 def _listing(servers: Sequence[RunningServer], lead: str = "") -> tuple[str, str]:
     """Return a sentence that names the servers, and the command that tunes each."""
-    names, lines = default_engine().SERVING, []
+    lines = []
     for server in servers:
         words = ["tune", "--baseline", RUNNING if len(servers) == 1 else f"pid:{server.pid}"]
         words += ["--stop-unit", server.unit] if server.unit else []
-        model = names.model_in(server.command.flags)
+        model = engine_for(server.command.program).SERVING.model_in(server.command.flags)
         about = f"{server.title}, with {model}" if model else server.title
         lines.append(f"{about}:\n  {system.shell_line(words)}")
     if len(servers) == 1:

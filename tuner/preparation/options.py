@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner.engines import default_engine
 from tuner.engines.base import IN_BASELINE, Build, Engine, FixedFlags, LaunchFacts, Model
 from tuner.errors import BadInput
 from tuner.launches.flags import Options, split_flags, words_of_flags
@@ -22,7 +21,7 @@ from tuner.preparation.request import (
     Request,
     WorkloadOptions,
 )
-from tuner.preparation.servers import program_for, runs_in_container
+from tuner.preparation.servers import expected_engine, program_for, runs_in_container
 from tuner.preparation.sizing import JobSizer, for_its_requests
 from tuner.preparation.yardsticks import yardsticks
 from tuner.progress import Listener
@@ -85,7 +84,8 @@ class ResolvedOptions:
 
 def resolve_options(request: Request, baseline: Baseline, listener: Listener) -> ResolvedOptions:
     """Read and check all that the request names. A mistake is found before any download starts."""
-    engine = default_engine()
+    engine = expected_engine(baseline.command, request.hardware)
+    check_runs_on_ray(engine, request.running.ray)
     _check_is_utf8(request)
     named = [engine.named_model(str(given)) for given in request.models]
     models = [_read_model(engine, path) for path, _ in named]
@@ -118,7 +118,9 @@ def resolve_options(request: Request, baseline: Baseline, listener: Listener) ->
     forced = engine.sort_fixed_flags(
         _tuned(engine, baseline.fixed_flags, options), options, Listener()
     )
-    if not models:
+    if models:
+        facts.served_as = None
+    else:
         models = [_read_model(engine, _baseline_model(facts))]
     knobs = _baseline_knobs(theirs, command.env, space or {}, options)
     values = set_values({name: knob.values[0] for name, knob in knobs.items()})
@@ -230,7 +232,7 @@ def _name_flags(
 
     Some builds name a model by its path as it was written, and tune writes the absolute path.
     """
-    name = baseline.identity.name if baseline.identity and facts.model else None
+    name = baseline.identity.name if baseline.identity and facts.model else facts.served_as
     is_named_by_file = name == model.path.name != facts.model_as_written
     if name in (None, str(build.launcher.server_path(model.path))) or is_named_by_file:
         return []
@@ -252,11 +254,18 @@ def _own_command(
     It must be the launch that is being tuned, and must use no GPU but the chosen ones.
     """
     gpus = request.hardware.gpus.strip().lower()
-    is_as_launched = facts.model and not (request.models or facts.rpc or request.hardware.rpc)
+    is_other_job = request.models or facts.rpc or request.hardware.rpc
+    is_as_launched = facts.model and facts.as_given and not is_other_job
     if baseline.identity or facts.unknown or not is_as_launched or gpus not in ("all", "none"):
         return None
     on_cpu = [engine.SERVING.devices, "none"] if gpus == "none" else []
     return [*baseline.command.prefix, *server, *facts.as_given, *on_cpu]
+
+
+def check_runs_on_ray(engine: Engine, ray: str | None) -> None:
+    if ray and not engine.JOB.RUNS_ON_RAY:
+        cause = f"Trials of {engine.SERVING.program} cannot be spread with --ray."
+        raise BadInput(cause, "Leave out --ray.")
 
 
 def check_ray_without_rpc(launch: Launch, ray: str | None) -> None:

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuner.accounts import Account
-from tuner.engines import inspect_server
+from tuner.engines import engine_for, engine_for_image, inspect_server
 from tuner.engines.base import Build, Engine
 from tuner.errors import BadInput
 from tuner.gpu.selection import container_options
 from tuner.launchers import launcher_for
-from tuner.launchers.runtime import image_of
+from tuner.launchers.runtime import Image, image_of
 from tuner.launches.command import Command
 from tuner.launches.containers.network import ALONE
-from tuner.launches.programs import is_server
+from tuner.launches.programs import is_server, without_module
 from tuner.launches.script import check_passes_arguments
 from tuner.preparation.downloads import provide_server
 from tuner.preparation.request import HardwareOptions
@@ -48,6 +48,25 @@ class Program(NamedTuple):
 
 def runs_in_container(baseline: Command, hardware: HardwareOptions) -> bool:
     return bool(_IMAGE.fullmatch(hardware.server) if hardware.server else baseline.container)
+
+
+def expected_engine(baseline: Command, hardware: HardwareOptions) -> Engine:
+    """Return the engine of the server that --server names, or else of the baseline's."""
+    theirs = engine_for(baseline.program)
+    if not hardware.server:
+        return theirs
+    if (named := _IMAGE.fullmatch(hardware.server)) and named[2]:
+        program = _server_of(image_of(Runtime(named[1]), named[2]))
+        ours = engine_for(program) if program else engine_for_image(named[2])
+    else:
+        ours = engine_for(hardware.server)
+    if baseline.program and ours is not theirs:
+        raise BadInput(
+            f"The baseline runs {theirs.SERVING.program}, whose flags and models are not those of "
+            f"{ours.SERVING.program}.",
+            "Leave out --server, or give --model in place of --baseline.",
+        )
+    return ours
 
 
 def program_for(
@@ -88,6 +107,14 @@ def stored_program(engine: Engine, server: Server, other: str | None = None) -> 
     return Program(server.command, server.container.model_copy(update={"entrypoint": entrypoint}))
 
 
+def _server_of(image: Image) -> str | None:
+    """Return the program that an image starts, if that is a server."""
+    words = without_module(image.entrypoint or image.cmd)
+    if not (words and is_server(words)):
+        return None
+    return str(Path(image.workdir, words[0])) if "/" in words[0] else words[0]
+
+
 def _in_image(engine: Engine, given: str, like: Container | None) -> Program:
     """Return the server in the image that --server names, with the options of `like`."""
     named = _IMAGE.fullmatch(given)
@@ -96,12 +123,12 @@ def _in_image(engine: Engine, given: str, like: Container | None) -> Program:
     if not name:
         raise BadInput(f"--server {given} names no image.", f"Write it as {runtime}:IMAGE.")
     image = image_of(runtime, name)
-    alone = Container(runtime=runtime, image=name, serving_options=ALONE)
+    needed = list(engine.JOB.CONTAINER_OPTIONS)
+    alone = Container(runtime=runtime, image=name, options=needed, serving_options=ALONE)
     own = {"runtime": runtime, "image": name, "entrypoint": image.entrypoint}
     container = (like or alone).model_copy(update=own)
-    if (words := image.entrypoint or image.cmd) and is_server(words):
-        program = str(Path(image.workdir, words[0])) if "/" in words[0] else words[0]
-        return Program(engine.command_of(program), container)
+    if started := _server_of(image):
+        return Program(engine.command_of(started), container)
     for program in engine.PROGRAMS_IN_IMAGES:
         if launcher_for(container).can_run(Path(program)):
             return Program(engine.command_of(program), container)

@@ -6,7 +6,10 @@ from enum import StrEnum
 from statistics import median
 from typing import Self
 
+from pydantic import Field
+
 from tuner.records.base import FORMAT_VERSION, Objective, Params, Record, Serves
+from tuner.records.run import DEFAULT_ENGINE
 from tuner.records.trials import Status
 
 
@@ -327,6 +330,7 @@ class Decline(Record):
     """An earlier round's FINAL, which the latest is clearly slower than."""
     first_slower: Final
     """The FINAL of the round in which the speed began to fall."""
+    engine: str = Field(default=DEFAULT_ENGINE, exclude=True)
 
 
 class RetuneResult(Record):

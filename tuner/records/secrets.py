@@ -37,8 +37,12 @@ _TUNING_VARIABLES = (
     r"(MESA_(VK|SHADER)|RADV|ACO|ANV|NVK)_\w+|DRI_PRIME|LP_NUM_THREADS",
 )
 _TUNING = re.compile("|".join(_TUNING_VARIABLES))
+_OF_TORCH = re.compile(
+    r"(VLLM|PYTORCH|TORCH(INDUCTOR|DYNAMO)?|TRITON|GLOO|CCL)_\w+(?<!_URL)(?<!_SERVER)|HF_HUB_OFFLINE"
+)
 _FOLDERS = re.compile(
     r"HOME|PATH|TMPDIR|APPDATA|XDG_(CONFIG|CACHE)_HOME|LLAMA_CACHE|(CUDA|ROCM)_(HOME|PATH)"
+    r"|(VLLM|TRITON|TORCHINDUCTOR)_CACHE_(ROOT|DIR)"
 )
 
 
@@ -47,9 +51,14 @@ def is_tuning_variable(name: str) -> bool:
     return bool(_TUNING.fullmatch(name)) and not SECRET_NAME.search(name)
 
 
+def is_torch_variable(name: str) -> bool:
+    """Return True if the variable changes how vLLM, or a library under it, works."""
+    return bool(_OF_TORCH.fullmatch(name)) and not SECRET_NAME.search(name)
+
+
 def is_recordable(name: str) -> bool:
     """Return True if the variable is a tuning variable, or says where the server finds files."""
-    return is_tuning_variable(name) or bool(_FOLDERS.fullmatch(name))
+    return is_tuning_variable(name) or is_torch_variable(name) or bool(_FOLDERS.fullmatch(name))
 
 
 def names_a_folder(name: str) -> bool:

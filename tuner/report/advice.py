@@ -15,9 +15,9 @@ from tuner.store.files import trial_log_path
 
 _SMALLEST_CTX = 512
 _REMEDIES = {
-    Status.UNSUPPORTED: "Remove the setting behind that, or use another build of llama.cpp.",
+    Status.UNSUPPORTED: "Remove the setting behind that, or use another build of {engine}.",
     Status.CRASHED: "Check the model and the flags after -- by running the log's first line.",
-    Status.TIMEOUT: "Check the GPU driver and the disk, or try another build of llama.cpp.",
+    Status.TIMEOUT: "Check the GPU driver and the disk, or try another build of {engine}.",
     Status.BAD_OUTPUT: "Check the model file and the flags after --, or try another build. "
     "If it went wrong only with the context full, lower --ctx.",
     Status.OVER_LIMIT: "Raise --max-ttft, or lower --prompt-tokens.",
@@ -44,7 +44,9 @@ def explain_failure(job: TuningJob, trials: Sequence[Trial], logs: Path) -> Tune
     if divergences := [t.kl for t in failed if t.kl and t.drifted_from is Drift.REFERENCE]:
         return TuneError(cause, f"What fits changes the output. {allowance(min(divergences))}")
     if not last.lacked_memory:
-        return TuneError(cause, _REMEDIES[last.status])
+        return TuneError(
+            cause, _REMEDIES[last.status].format(engine=job.engine.build.server.engine)
+        )
     return TuneError(cause, memory_advice(job, trials))
 
 

@@ -40,12 +40,13 @@ def reading_text(reading: BaselineReading, manifest: Manifest, job: JobSpec) -> 
     )
     variables = [f"{name}={value}" for name, value in launch.env.items()]
     unknown = ", ".join(reading.unknown)
+    knobs = " ".join(f"{name}={value}" for name, value in (settings.baseline or {}).items())
     rows = [
         ("model", job.path),
         ("draft", ", ".join(job.draft_paths)),
         ("context", f"{job.ctx}, {reading.ctx_source}"),
         ("slots", slots),
-        ("knobs", in_flags(" ".join(f"{k}={v}" for k, v in (settings.baseline or {}).items()))),
+        ("knobs", in_flags(knobs, manifest.server.engine)),
         ("kept", system.shell_line([*launch.flags, *job.flags]) if launch.flags else None),
         ("serving", launch.serving_flags and system.shell_line(launch.serving_flags)),
         ("through", launch.prefix and system.shell_line(launch.prefix)),

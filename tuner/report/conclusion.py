@@ -55,7 +55,7 @@ def conclude(
     doubt = _doubt(settings, trials, final)
     reasons = [
         *(explanation.causes if explanation else []),
-        *_rival_notes(trials, final),
+        *_rival_notes(trials, final, run.manifest.server.engine),
         *([explanation.limit] if explanation else []),
     ]
     return Conclusion(
@@ -125,7 +125,7 @@ def _doubt(settings: RunSettings, trials: Sequence[Trial], final: Final) -> str 
     return "; ".join(causes)
 
 
-def _rival_notes(trials: Sequence[Trial], final: Final) -> list[str]:
+def _rival_notes(trials: Sequence[Trial], final: Final, engine: str) -> list[str]:
     """Return why the top row is not FINAL, and the same for others that an option would admit."""
     objective, notes = final.objective, {}
     rows = [trial for trial in searched_trials(trials) if trial.samples]
@@ -137,13 +137,14 @@ def _rival_notes(trials: Sequence[Trial], final: Final) -> list[str]:
                 if not objective.generates:
                     drift = f"similarity is {1 - trial.kl:.4f}"
                 notes[repr(trial.params)] = (
-                    f"{in_flags(trial.label)} was faster ({score_text(objective, max(scores))}), "
+                    f"{in_flags(trial.label, engine)} was faster "
+                    f"({score_text(objective, max(scores))}), "
                     f"but its {drift}. {allowance(trial.kl)}"
                 )
     if held := final.held_back:
         notes[repr(held.params)] = (
-            f"{in_flags(held.label)} decoded faster ({held.avg_tps:.1f} tok/s), but it more than "
-            "halves the baseline's prefill speed. With --allow-slow-prefill it could win."
+            f"{in_flags(held.label, engine)} decoded faster ({held.avg_tps:.1f} tok/s), but it "
+            "more than halves the baseline's prefill speed. With --allow-slow-prefill it could win."
         )
     top = max(rows, key=lambda trial: trial.score(objective), default=None)
     if top and top.params != final.params:

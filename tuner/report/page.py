@@ -11,7 +11,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from tuner import __version__
-from tuner.engines import default_engine, served
+from tuner.engines import engine_named, served
 from tuner.errors import BadInput
 from tuner.progress import Listener
 from tuner.records import Bench, Status, Warnings
@@ -135,10 +135,14 @@ def environment() -> jinja2.Environment:
     )
     templates.filters |= {"figure": phrases.figure, "change": "{:+.1%}".format}
     templates.filters |= {"bench_cells": bench.cells, "ladder_cells": ladder.cells, "row": row_of}
-    templates.filters |= {"unbroken": _unbroken, "flag": default_engine().flag_of}
+    templates.filters |= {"unbroken": _unbroken, "flag": _flag}
     templates.globals |= {"bench": bench, "ladder": ladder, "phrases": phrases}
     templates.globals |= {"plots": charts, "version": __version__, "server_of": server_of}
     return templates
+
+
+def _flag(knob: str, engine: str) -> str:
+    return engine_named(engine).flag_of(knob)
 
 
 def _unbroken(text: str) -> Markup:

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Sequence
 
 from tuner.records import (
+    DEFAULT_ENGINE,
     Change,
     Decline,
     Final,
@@ -41,11 +42,11 @@ def wrap(text: str, first: str = "", rest: str = "", width: int = WIDTH) -> str:
     return wrapper.fill(glued).replace(_GLUE, " ")
 
 
-def in_flags(label: str) -> str:
+def in_flags(label: str, engine: str = DEFAULT_ENGINE) -> str:
     """Return a trial's label with its knobs written as the server's flags."""
-    from tuner.engines import default_engine
+    from tuner.engines import engine_named
 
-    return default_engine().as_flags(label)
+    return engine_named(engine).as_flags(label)
 
 
 def change_text(change: Change) -> str:
@@ -186,8 +187,10 @@ def retune_summary(result: RetuneResult) -> list[str]:
 
 def decline_line(decline: Decline) -> str:
     """Return a sentence that names the build with which the speed began to fall."""
-    first = decline.first_slower
-    build = f", with llama-server {first.server_version}" if first.server_version else ""
+    from tuner.engines import engine_named
+
+    first, program = decline.first_slower, engine_named(decline.engine).SERVING.program
+    build = f", with {program} {first.server_version}" if first.server_version else ""
     day = f" on {first.created[:10]}" if first.created else ""
     return f"The fall from round {decline.faster.round} began in round {first.round}{day}{build}."
 

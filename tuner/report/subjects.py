@@ -4,8 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tuner import system
-from tuner.engines import default_engine, engine_of
-from tuner.records import Decline, Final, Gain, Label, Objective, Result, Status, Trial, Verdict
+from tuner.engines import engine_named, engine_of
+from tuner.records import (
+    DEFAULT_ENGINE,
+    Decline,
+    Final,
+    Gain,
+    Label,
+    Objective,
+    Result,
+    Status,
+    Trial,
+    Verdict,
+)
 from tuner.report.conclusion import Conclusion, conclude
 from tuner.report.logs import LogEntry, LoggedGpu
 from tuner.report.phrases import hardware_lines, in_flags, job_line, server_line
@@ -38,6 +49,7 @@ class Row:
     phase: str | None = None
     round: int = 1
     worker: str | None = None
+    engine: str = DEFAULT_ENGINE
 
     @property
     def memory_mib(self) -> float | None:
@@ -65,6 +77,7 @@ class Tuning:
     history: Sequence[Final] = ()
     """Each round's FINAL, with the current one last."""
     decline: Decline | None = None
+    engine: str = DEFAULT_ENGINE
 
     @property
     def speed_name(self) -> str:
@@ -76,7 +89,7 @@ def tunings_of_run(
 ) -> list[Tuning]:
     """Return a tuning for each model of a run. `commands` has each FINAL's command, by job."""
     manifest, tunings = run.manifest, []
-    objective = manifest.request.objective
+    objective, engine = manifest.request.objective, manifest.server.engine
     for job in manifest.jobs:
         trials, final = run.trials_of(job), run.final(job)
         shown = {trial.id for trial in trials}
@@ -86,9 +99,9 @@ def tunings_of_run(
                 model=job.name,
                 source=run.path.resolve().name,
                 rows=[row_of(trial, run) for trial in with_later_failures(trials)],
-                final=_result_row(final, objective),
+                final=_result_row(final, objective, engine),
                 objective=objective,
-                baseline=_result_row(final and final.baseline, objective),
+                baseline=_result_row(final and final.baseline, objective, engine),
                 verdict=final.verdict if final else None,
                 gain=final.gain if final else None,
                 conclusion=conclude(whole, run, job, final) if final else None,
@@ -102,6 +115,7 @@ def tunings_of_run(
                 other_rounds=[row_of(trial, run) for trial in others],
                 history=run.history_of(final) if final else [],
                 decline=run.decline_of(final) if final else None,
+                engine=engine,
             )
         )
     return tunings
@@ -147,7 +161,7 @@ def row_of(trial: Trial, run: StoredRun) -> Row:
     partial_score = decode if objective is Objective.DECODE else None
     return Row(
         number=trial.id,
-        label=in_flags(trial.label),
+        label=in_flags(trial.label, run.manifest.server.engine),
         decode=decode,
         prefill=trial.prefill_tps if trial.generated else None,
         score=trial.score(objective) if trial.samples else partial_score,
@@ -162,17 +176,20 @@ def row_of(trial: Trial, run: StoredRun) -> Row:
         phase=trial.phase,
         round=trial.round,
         worker=trial.worker,
+        engine=run.manifest.server.engine,
     )
 
 
-def _result_row(result: Result | None, objective: Objective) -> Row | None:
+def _result_row(result: Result | None, objective: Objective, engine: str) -> Row | None:
     if not result:
         return None
-    row = _logged_row(LogEntry.model_validate(result.model_dump()), objective)
+    row = _logged_row(LogEntry.model_validate(result.model_dump()), objective, engine=engine)
     return replace(row, score=result.score(objective))
 
 
-def _logged_row(entry: LogEntry, objective: Objective, number: int | None = None) -> Row:
+def _logged_row(
+    entry: LogEntry, objective: Objective, number: int | None = None, engine: str = DEFAULT_ENGINE
+) -> Row:
     params = {name: value for name, value in (entry.params or {}).items() if value is not None}
     return Row(
         number=number,
@@ -185,6 +202,7 @@ def _logged_row(entry: LogEntry, objective: Objective, number: int | None = None
         ram_mib=entry.ram_mib,
         boot_s=entry.boot,
         params=params,
-        knobs=frozenset(default_engine().departures(params, "", 0).items()),
+        knobs=frozenset(engine_named(engine).departures(params, "", 0).items()),
+        engine=engine,
         status=entry.status or (Status.OK if entry.avg_tps else "failed"),
     )

@@ -23,10 +23,11 @@ def job_summary(
     if searched := searched_trials(trials):
         paragraphs.append(
             f"One trial each, so small differences are noise ({units}):\n"
-            + ranking_table(searched, objective)
+            + ranking_table(searched, objective, manifest.server.engine)
         )
     if failed := [trial for trial in trials if trial.status.failed]:
-        paragraphs.append("\n".join(["Failed:", *map(_failure_line, failed)]))
+        failures = (_failure_line(trial, manifest.server.engine) for trial in failed)
+        paragraphs.append("\n".join(["Failed:", *failures]))
     if voided := [(t.id, cause) for t in trials for cause in t.voided if not t.status.failed]:
         lines = (wrap(cause, f"{number:3} ", "    ") for number, cause in voided)
         paragraphs.append("\n".join(["Failed once, and worked when run again:", *lines]))
@@ -84,9 +85,9 @@ def _speed_comparison(finals: Sequence[Final]) -> str:
     return "FINAL of each model:\n" + "\n\n".join(tables)
 
 
-def _failure_line(trial: Trial) -> str:
+def _failure_line(trial: Trial, engine: str) -> str:
     phase = "" if trial.phase in (Phase.BASELINE, Phase.SEARCH) else f", {trial.phase}"
-    line = f"{trial.status} ({in_flags(trial.label)}{phase}): {trial.cause}"
+    line = f"{trial.status} ({in_flags(trial.label, engine)}{phase}): {trial.cause}"
     return wrap(line, f"{trial.id:3} ", "    ")
 
 
@@ -220,6 +221,7 @@ def job_plan(
         table = predictions(candidates, numbers, engine_of(manifest))
         paragraphs.append(f"Opening candidates, with predicted MiB:\n{table}")
     if ruled_out := [preview for preview in previews if preview.reason]:
-        lines = [wrap(f"{in_flags(p.label)} {p.reason}", "  ", "    ") for p in ruled_out]
+        as_flags = engine_of(manifest).as_flags
+        lines = [wrap(f"{as_flags(p.label)} {p.reason}", "  ", "    ") for p in ruled_out]
         paragraphs.append("\n".join(["Ruled out:", *lines]))
     return paragraphs

@@ -25,7 +25,7 @@ _COLUMNS = {
 }
 
 
-def ranking_table(trials: Sequence[Trial], objective: Objective) -> str:
+def ranking_table(trials: Sequence[Trial], objective: Objective, engine: str) -> str:
     """Return a table of trials that each gave a speed, fastest first."""
     rows = [
         {
@@ -33,7 +33,7 @@ def ranking_table(trials: Sequence[Trial], objective: Objective) -> str:
             **_figures(summarise([trial], trial.label), objective),
             "status": trial.status.value,
             "worker": trial.worker,
-            "settings": in_flags(trial.label),
+            "settings": in_flags(trial.label, engine),
         }
         for trial in sorted(trials, key=lambda trial: -_table_score(trial, objective))
     ]
@@ -59,7 +59,10 @@ def predictions(previews: Sequence[Preview], gpu_numbers: Sequence[int], engine:
     rows = [
         {f"GPU {n}": mib for n, mib in zip(gpu_numbers, preview.predicted_vram_mib, strict=True)}
         | {"RAM": preview.predicted_ram_mib}
-        | {"split": engine.traits(preview.params).gpu_split, "settings": in_flags(preview.label)}
+        | {
+            "split": engine.traits(preview.params).gpu_split,
+            "settings": engine.as_flags(preview.label),
+        }
         for preview in previews
     ]
     return _frame_text(pd.DataFrame(rows))

@@ -82,7 +82,8 @@ def _next_trial(
         return None
     phase = Phase.SEARCH if isinstance(candidate, Plan) else Phase.RECHECK
     request = TrialRequest(candidate, phase, job.label(candidate))
-    if candidates.needs_check(candidate):  # Before anything is built on it.
+    is_checked = job.engine.CHECKS_EVERY_TRIAL and phase is Phase.SEARCH
+    if is_checked or candidates.needs_check(candidate):  # Before anything is built on it.
         request = replace(request, task=validation_task(job, executor, candidate, fill=False))
     free = executor.free_for(candidate)
     return (request, free[0]) if free else None

@@ -186,7 +186,9 @@ class Chooser:
             seconds[index] *= _TEXT_COST if is_varied else 1
             seconds[index] *= _CHECK_COST if self.candidates.needs_check(each) else 1
         seconds += (leader and leader.boot_s) or 0
-        return np.asarray(np.minimum(seconds / seconds[best], 2))  # Any slower, and it is pruned.
+        compiling_s = [job.engine.compile_s(c.params, self.ranking.trials) for c in self._pool]
+        running = np.minimum(seconds / seconds[best], 2)  # Any slower, and it is pruned.
+        return np.asarray(running + np.array(compiling_s) / seconds[best])
 
 
 class ModelSampler(optuna.samplers.BaseSampler):

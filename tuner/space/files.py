@@ -22,20 +22,19 @@ _PRESETS = next(
 )
 
 
-def preset_names() -> list[str]:
-    return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
+def preset_names(folder: str = "") -> list[str]:
+    return sorted(path.stem for path in (_PRESETS / folder).glob("*.yaml"))
 
 
 def load_space(name_or_path: str, table: KnobTable) -> Knobs:
     """Return the knobs of a search-space file or, if there is no such file, of a preset."""
-    path = Path(name_or_path).expanduser()
-    if not path.is_file() and name_or_path.lower() in preset_names():
+    path, presets = Path(name_or_path).expanduser(), preset_names(table.presets)
+    if not path.is_file() and name_or_path.lower() in presets:
         return load_preset(name_or_path.lower(), table)
     if not path.exists():
         raise BadInput(
             f"The search space {name_or_path} is neither a file nor a preset.",
-            did_you_mean(name_or_path, preset_names())
-            + f"The presets are {', '.join(preset_names())}.",
+            did_you_mean(name_or_path, presets) + f"The presets are {', '.join(presets)}.",
         )
     return _read(path, table, from_preset=False)
 
@@ -46,7 +45,7 @@ def load_saved_space(path: Path, table: KnobTable) -> Knobs:
 
 
 def load_preset(name: str, table: KnobTable) -> Knobs:
-    return _read(_PRESETS / f"{name}.yaml", table, from_preset=True)
+    return _read(_PRESETS / table.presets / f"{name}.yaml", table, from_preset=True)
 
 
 def dump_space(space: Knobs) -> str:
@@ -71,11 +70,11 @@ def _read(path: Path, table: KnobTable, *, from_preset: bool, is_saved: bool = F
     inherited: Knobs = {}
     if parent := sections.get("extends"):
         name = document.text(parent).lower().removesuffix(".yaml").replace("_", "-")
-        if name not in preset_names():
+        if name not in (presets := preset_names(table.presets)):
             raise document.error(
                 parent,
                 f"there is no preset named {name!r}.",
-                did_you_mean(name, preset_names()) + f"They are {', '.join(preset_names())}.",
+                did_you_mean(name, presets) + f"They are {', '.join(presets)}.",
             )
         inherited = load_preset(name, table)
     elif "knobs" not in sections:

@@ -153,6 +153,8 @@ class KnobTable:
 
     specs: Mapping[str, KnobSpec]
     shorthands: Mapping[str, KnobSpec]
+    presets: str = ""
+    """The folder of the engine's presets, inside that of all the search spaces."""
 
     def find(self, word: str) -> KnobSpec | None:
         """Return the knob with this name, synonym, flag or variable, in any case or punctuation."""
@@ -219,6 +221,8 @@ class Traits:
     uses_gpu: bool
     offload: Params
     """The knobs that keep part of the model off the GPUs."""
+    blamed_for_garbage: Params = field(default_factory=dict)
+    """The knobs that are the likely cause of garbage. With none, it may have been bad luck."""
 
 
 def parse_switch(text: str) -> bool:

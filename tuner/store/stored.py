@@ -164,7 +164,8 @@ class StoredRun:
         history = self.history_of(final)
         if not (found := find_decline([self.scores_of(each) for each in history])):
             return None
-        return Decline(faster=history[found[0]], first_slower=history[found[1]])
+        faster, first_slower = history[found[0]], history[found[1]]
+        return Decline(faster=faster, first_slower=first_slower, engine=self.manifest.server.engine)
 
     def job_named(self, model: str | None, ctx: int | None = None) -> JobSpec:
         """Return the job with this model name or path and this context, or raise BadInput.

@@ -118,6 +118,21 @@ class Address:
     socket: str | None = None
     key: str | None = field(default=None, repr=False)
 
+    def client(self, timeout_s: float) -> httpx.Client:
+        """Return a client that goes straight to the server, and never through the user's proxy.
+
+        It keeps no connection, since one that the server had closed would look like a crash. Nor
+        does it verify a certificate, which is for the name that the service's clients use.
+        """
+        single_use = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        return httpx.Client(
+            transport=httpx.HTTPTransport(uds=self.socket, verify=False, limits=single_use),
+            trust_env=False,
+            base_url=self.url,
+            timeout=timeout_s,
+            headers={"Authorization": f"Bearer {self.key}"} if self.key else {},
+        )
+
 
 class Endpoint(Protocol):
     """A running server's HTTP API, as an engine's client offers it."""

@@ -30,10 +30,13 @@ class Deadlines:
     base_s: float = 60
     """The time for what does not scale with the job, such as compiling shaders on a first start."""
     model_bytes: int = 0
+    compile_s: float = 0
+    """The time for a server that compiles as it starts, and at a new kind of request."""
 
     @property
     def load_s(self) -> float:
-        return self.base_s + 25 * self.model_bytes / GIB  # A disk that reads 40 MiB/s.
+        reading_s = 25 * self.model_bytes / GIB  # A disk that reads 40 MiB/s.
+        return self.base_s + self.compile_s + reading_s
 
     @property
     def image_s(self) -> float:
@@ -45,7 +48,7 @@ class Deadlines:
             return self.load_s
         at_known_speed = prompt_tokens / known.prefill_tps
         depth_penalty = math.sqrt(max(1, prompt_tokens / known.prompt_tokens))
-        return self.base_s + 3 * depth_penalty * at_known_speed
+        return self.base_s + self.compile_s + 3 * depth_penalty * at_known_speed
 
     def next_token_s(self, known: Sample | None) -> float:
         return self.load_s if known is None else self.base_s / 2 + 100 / known.decode_tps

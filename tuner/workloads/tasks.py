@@ -1,5 +1,7 @@
 """What a trial does with its server once the server is ready: one class for each kind of task."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
@@ -211,11 +213,24 @@ class Validation:
         # The last build's reference comes first, since an upgrade can have broken this build's.
         references = filter(None, (self.last_build.reference, self.this_build.reference))
         fluency = next((each.fluency for each in references if each.fluency), None)
-        findings.checked_tokens = workload.check_generation(self.tokens, fluency)
+        with _blaming(session.traits):
+            findings.checked_tokens = workload.check_generation(self.tokens, fluency)
         session.check_image(fluency)
         if self.fill_context:
             findings.full_context = workload.fill_context(session.settings, fluency)
             session.show_image(Stage.FILL)  # The pools that a full context grew are still held.
+
+
+@contextlib.contextmanager
+def _blaming(traits: Traits) -> Iterator[None]:
+    """Have garbage in the block count against the knobs that are its likely cause."""
+    try:
+        yield
+    except TrialAborted as aborted:
+        if aborted.failure.status is Status.BAD_OUTPUT:
+            refused = {"refused": traits.blamed_for_garbage}
+            aborted.failure = aborted.failure.model_copy(update=refused)
+        raise
 
 
 @dataclass(frozen=True)
