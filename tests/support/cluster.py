@@ -66,13 +66,13 @@ class Network:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return running([*self.prefix, *TUNE, *arguments], env, **pipes, **options)
 
-    def run_tune(self, arguments, env=None, expect=0, **options):
+    def run_tune(self, arguments, env=None, expect=0, timeout_s=240, **options):
         with self.tune(arguments, env, **options) as process:
-            return finish(process, expect)
+            return finish(process, expect, timeout_s)
 
 
-def finish(process, expect=0):
-    stdout, stderr = process.communicate(timeout=240)
+def finish(process, expect=0, timeout_s=240):
+    stdout, stderr = process.communicate(timeout=timeout_s)
     assert process.returncode == expect, stderr
     assert "Traceback" not in stderr
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)

@@ -19,6 +19,10 @@ TORCH = "torch==2.13.0"
 UNWANTED = ("torchvision", "torchaudio", "torchcodec", "triton")
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+FLAGS = "--host 127.0.0.1 --enforce-eager --dtype float32 --block-size 32"
+"""What keeps a real trial short: most CPUs have no fast bfloat16."""
+ENV = {"PYTHONDONTWRITEBYTECODE": ""}
+"""Without bytecode, each of its processes spends half a minute on imports."""
 
 
 def real_vllm():

@@ -176,7 +176,7 @@ _SPECS = (
         (f"{SPECULATION}.num_speculative_tokens", "--spec-tokens"),
         parse_number,
         default=3,
-        prior=Prior(decode=(0, 0.06)),
+        prior=Prior(decode=(-0.03, 0.07)),
     ),
     # The other keys of a user's own drafting, as JSON. They go only with the method that it names.
     KnobSpec("specOptions", (SPECULATION,), str, prior=Prior()),
@@ -220,13 +220,14 @@ def traits(params: Params) -> Traits:
     always = (*LAYOUT, *(("eager", "optLevel") if is_compiled(params) else ()))
     suspects = {k: stated[k] for k in _RISKY if k in always or stated[k] != DEFAULTS[k]}
     layout = " ".join(f"{k} {stated[k]}" for k in ("tp", "pp", "dp") if stated[k] != 1)
+    cache = kv_cache(params)
     return Traits(
-        kv_cache=kv_cache(params),
+        kv_cache=cache,
         batch_tokens=count_of(params, "batchTokens"),
         drafter=None if method == NO_DRAFTS else str(method),
         must_draft={"specMethod": method} if drafts_by_model(method) else {},
         speed_depends_on_text=method != NO_DRAFTS,
-        blamed_for_drift=suspects,
+        blamed_for_drift=cache.types if cache.is_quantized else suspects,
         blamed_for_garbage=suspects,
         gpu_split=layout or None,
         uses_gpu=True,

@@ -24,7 +24,7 @@ _GPU_MIB_S, _CPU_MIB_S, _PREFILL_SPEED_UP = 400_000, 30_000, 40
 """Only rough speeds, for the time of a trial. The first trial sets their level."""
 _CLIFF = Tail(0.03, -0.4, 0.5)
 _UNKNOWN_KNOB = Prior(decode=(0, 0.05), prefill=(0, 0.1))
-_COUNTS = ("tp", "pp", "dp", "batchTokens", "maxSeqs", "specTokens")
+_COUNTS = ("tp", "pp", "dp", "batchTokens", "maxSeqs")
 """The knobs whose prior is for each doubling."""
 _GROSS_KL = 0.1
 """Beyond this a kernel is wrong. Less may be one configuration's rounding."""
