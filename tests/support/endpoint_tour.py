@@ -43,19 +43,26 @@ def tour(endpoint):
     }
 
 
-def main(run, script):
-    engine, port = engine_of(read_run(run).manifest), system.free_port()
+@contextlib.contextmanager
+def serving(engine, argv, env):
+    """Yield the endpoint and the processes of a server, once it is ready."""
+    port = system.free_port()
     address = Address(f"http://{system.LOOPBACK}:{port}")
     with (
         tempfile.TemporaryFile() as log,
-        ProcessLauncher().start([script, "--port", str(port)], os.environ, log) as server,
+        ProcessLauncher().start([*argv, "--port", str(port)], env, log) as server,
         contextlib.closing(engine.connect(address, _PATIENCE_S)) as endpoint,
     ):
         wait_until(lambda: server.exit_code() or endpoint.health(1) == 200, _PATIENCE_S)
+        yield endpoint, server
+        server.ask_to_stop(15)
+
+
+def main(run, script):
+    with serving(engine_of(read_run(run).manifest), [script], os.environ) as (endpoint, server):
         seen = tour(endpoint)
         sockets = (each for pid in server.pids() for each in psutil.Process(pid).net_connections())
         seen["hosts"] = sorted({each.laddr.ip for each in sockets if each.status == "LISTEN"})
-        server.ask_to_stop(15)
     print(json.dumps(seen))
 
 

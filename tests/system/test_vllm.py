@@ -4,9 +4,11 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 from support import real_vllm
 from support.command import TUNE, final_in, trials_in
+from tuner.engines.vllm.client import PREEMPTED
 
 
 def test_a_cache_that_is_too_small_is_memory_and_names_the_context_that_would_fit(
@@ -51,3 +53,15 @@ def test_a_quadlet_is_tuned_in_real_containers_and_its_generator_takes_final(pod
     assert reading["flags"][:2] == ["--served-model-name", real_vllm.REPOSITORY]
     assert "left out" not in exported.stderr
     assert not podman.containers()
+
+
+def test_drafts_and_preemptions_are_read_from_the_real_counters(network):
+    serve = f"{real_vllm.real_vllm()} serve {real_vllm.real_checkpoint()} {real_vllm.FLAGS}"
+    serve += " --max-model-len 256 --kv-cache-memory-bytes 16M --spec-method ngram --spec-tokens 3"
+    argv = [*network.prefix, sys.executable, "-m", "support.vllm_counters", *serve.split()]
+
+    said = subprocess.check_output(list(map(str, argv)), cwd=Path(__file__).parents[1])
+
+    drafted, accepted, errors = json.loads(said)
+    assert drafted >= accepted > 0
+    assert PREEMPTED in errors

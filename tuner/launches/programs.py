@@ -143,7 +143,8 @@ def unwrapped(call: Call) -> Call:
         return unwrapped(replace(call, words=rest, env=call.env | {assignment[1]: assignment[2]}))
     name = name_of(first)
     if not (wrapper := _WRAPPERS.get(name)):
-        return replace(call, words=without_module(call.words))
+        words = without_module(call.words)
+        return call if words == call.words else replace(call, words=words)
     options, rest = _options(wrapper, rest)
     rest = rest[wrapper.operands :]
     if wrapper.kept:

@@ -16,6 +16,7 @@ from support.command import (
     wait_until,
 )
 from support.fake_vllm import FakeVllm, write_checkpoint
+from support.systemd import NAME, Systemd
 from tuner.launchers.process import supervised
 from tuner.system import free_port
 
@@ -145,6 +146,23 @@ def test_a_script_a_unit_and_a_running_server_are_all_baselines(cpu, model, tmp_
     assert [(r["ctx"], r["params"]["optLevel"]) for r in readings] == [(512, 1)] * 3
     assert readings[0]["env"]["VLLM_USE_X"] == "1"
     assert readings[2]["ctx_source"] == "as the server reports it"
+
+
+def test_final_is_deployed_into_a_unit_that_keeps_its_key(cpu, model, run, tmp_path):
+    systemd = Systemd(tmp_path)
+    try:
+        serve = [cpu.server, "serve", model, "--max-model-len=512", "-O1", "--host=127.0.0.1"]
+        systemd.serve(serve, raw="--api-key k")
+        tuning = ["--baseline", NAME, "--stop-unit", NAME, "--trials", 0, *QUICK, "--out", run]
+        run_tune(*tuning, env=systemd.env)
+
+        run_tune("deploy", run, "--unit", NAME, env=systemd.env)
+    finally:
+        systemd.shut_down()
+
+    measured, argv = final_in(run)["command"][1:], cpu.launches[-1]["argv"]
+    assert argv[: len(measured)] == measured
+    assert argv[argv.index("--api-key") + 1] == "k"
 
 
 def test_a_container_is_tuned_and_exported_with_its_own_paths(fake_runtime, cpu, model, run):

@@ -212,6 +212,7 @@ class VllmJob(EngineJob):
             ctx=self.spec.ctx,
             layers=self.model.layers,
             has_experts=bool(self.model.experts),
+            has_prefix=bool(self.spec.cached_tokens),
             build_defaults=DEFAULTS,
             drafters=[*drafters, *([self._draft.draft_method] if self._draft else [])],
         )

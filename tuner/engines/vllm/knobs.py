@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from tuner.engines.vllm.options import KV_BYTES, LEVEL, SPECULATION
-from tuner.records import Params, Value
+from tuner.records import Objective, Params, Value
 from tuner.space.knobs import (
     AUTO,
     KnobSpec,
@@ -81,6 +81,12 @@ def _level_prior(context: SpaceContext, value: Value) -> Prior:
     return Prior(decode=(-0.1, 0.1)) if value else _eager_prior(context, value)
 
 
+def _replicas_prior(context: SpaceContext, _value: Value) -> Prior:
+    """Replicas share out streams, and do nothing for one alone."""
+    are_at_once = context.settings.objective is Objective.THROUGHPUT or context.has_prefix
+    return Prior(decode=(0.2, 0.2) if are_at_once else (-0.02, 0.03), prefill=(0, 0.03))
+
+
 def _drafting_prior(_context: SpaceContext, method: Value) -> Prior:
     """MTP has gained 55% to 80%. N-grams gain only where an answer repeats its prompt."""
     decode = (0.25, 0.25) if drafts_by_model(method) else (0, 0.1)
@@ -112,7 +118,7 @@ _SPECS = (
         _number_or_auto,
         default=1,
         automatic=_replica_counts,
-        prior=Prior(decode=(0.05, 0.2), prefill=(0, 0.03)),
+        prior=_replicas_prior,
     ),
     KnobSpec(
         "expertParallel",

@@ -19,6 +19,8 @@ _WEIGHTS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin")
 _SAMPLE_BYTES = 64 * 1024
 _USUAL_STATE_MIB = 3
 """One recurrent layer's state for one sequence. The first trial's log corrects it."""
+_USUAL_CONTEXT, _USUAL_HEADS = 128 * 1024, 16
+"""For a config that leaves out its architecture's defaults. vLLM refuses what is too many."""
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,11 @@ class Checkpoint:
 
     @property
     def context_length(self) -> int:
-        trained = self._number("max_position_embeddings", "n_positions", "seq_length") or 2048
+        trained = self._number("max_position_embeddings", "n_positions", "seq_length")
         rope = self.config.get("rope_scaling") or self.config.get("rope_parameters") or {}
         stretched = rope.get("original_max_position_embeddings", 0) * (rope.get("factor") or 0)
         is_yarn = "yarn" in (rope.get("rope_type"), rope.get("type"))
-        return int(stretched) if is_yarn and stretched else trained
+        return int(stretched) if is_yarn and stretched else trained or _USUAL_CONTEXT
 
     @cached_property
     def size_bytes(self) -> int:
@@ -86,7 +88,7 @@ class Checkpoint:
 
     @property
     def heads(self) -> int:
-        return self._number("num_attention_heads", "n_head") or 1
+        return self._number("num_attention_heads", "n_head") or _USUAL_HEADS
 
     @property
     def kv_heads(self) -> int:

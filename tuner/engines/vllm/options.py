@@ -61,7 +61,8 @@ def parse_help(text: str) -> Options:
     options = _Options()
     for heading, about in _ENTRY.findall(text):
         spellings = [each.partition(" ") for each in re.split(r", (?=-)", heading)]
-        flags = tuple(flag for flag, _, _ in spellings if FLAG.fullmatch(flag))
+        listed = (flag for flag, _, _ in spellings if FLAG.fullmatch(flag))
+        flags = tuple(sorted(listed, key=lambda flag: not flag.startswith("--")))
         options.update(dict.fromkeys(flags, _Option(flags, spellings[-1][2], about)))
     return options
 
