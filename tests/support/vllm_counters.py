@@ -14,7 +14,8 @@ from tuner.workloads.endpoint import CompletionRequest
 if __name__ == "__main__":
     with serving(vllm, sys.argv[1:], vllm.child_environment(real_vllm.ENV)) as (endpoint, _):
         prompt = endpoint.tokenize("one two three four five six " * 20, add_special=False)
-        (alone := endpoint.generate(CompletionRequest(prompt, 16))).done.wait()
+        answers = (endpoint.generate(CompletionRequest(prompt, 24, True, seed=n)) for n in range(5))
+        counts = [(a.timings.drafted, a.timings.accepted) for a in answers if a.done.wait()]
         crowd = [endpoint.generate(CompletionRequest(prompt, 120, slot=slot)) for slot in (1, 2)]
         errors = [each.done.wait() and each.error for each in crowd]
-    print(json.dumps([alone.timings.drafted, alone.timings.accepted, errors]))
+    print(json.dumps([*map(sum, zip(*counts, strict=True)), errors]))
