@@ -86,6 +86,7 @@ def test_a_compose_file_is_tuned_and_its_override_starts_final(podman, project):
     podman.tune(*export, cwd=project)
     first = (project / "compose.override.yaml").read_text()
 
+    assert "Set LLAMA_API_KEY" in podman.tune("export", project / "run", "--format", "shell").stderr
     podman.run("docker-compose", "up", "--detach", "llm", cwd=project)
 
     assert answer(podman, 9100) == {}
@@ -106,6 +107,33 @@ def test_a_key_on_the_command_line_is_not_dropped_by_an_override(podman, project
     (project / "compose.yaml").write_text(COMPOSE.replace("--alias", "--api-key k --alias"))
     refusal = podman.tune("export", "run", "--format", "compose", cwd=project, expect=2)
     assert "gives --api-key on the command line" in refusal.stderr
+
+
+def test_compose_is_read_with_the_files_that_it_would_choose(podman, project):
+    (project / "prod.yaml").write_text("services: {llm: {environment: {LLAMA_ARG_CTX_SIZE: 768}}}")
+    (project / ".env").write_text(
+        "PORT=9100\n#COMPOSE_FILE=x\nCOMPOSE_FILE='compose.yaml:prod.yaml'\n"
+    )
+    for baseline, ctx in {
+        "compose.yaml": 768,
+        "docker compose up -d": 768,
+        "COMPOSE_FILE=compose.yaml docker-compose up": 512,
+    }.items():
+        done = podman.tune("--baseline", baseline, "--dry-run", "--json", cwd=project)
+        assert [each["ctx"] for each in json.loads(done.stdout)["baselines"].values()] == [ctx]
+
+
+def test_a_volume_is_read_and_never_created(podman, project):
+    baseline = f"podman run -v weights:/m {IMAGE} -m /m/tiny.gguf"
+    refusal = podman.tune("--baseline", baseline, "--dry-run", expect=2)
+    assert "has no volume weights yet" in refusal.stderr
+
+    bind = ["-o", "type=none", "-o", "o=bind", "-o", f"device={project}/my models"]
+    podman.run("podman", "volume", "create", *bind, "weights")
+
+    assert (
+        "my models/tiny.gguf" in podman.tune("--baseline", baseline, "--dry-run", "--json").stdout
+    )
 
 
 def test_quadlets_own_generator_accepts_the_drop_in(podman, project):

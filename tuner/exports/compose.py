@@ -6,21 +6,21 @@ from pathlib import Path
 import yaml
 
 from tuner import system
-from tuner.errors import BadInput
 from tuner.exports.base import Export, Source
 from tuner.exports.container import definition_path, replacement
 from tuner.launchers.run_line import is_file
 from tuner.launches.command import parse_command
+from tuner.launches.containers.compose import project_of, up_command
 from tuner.launches.served import commented, provenance
 
 
 def export(source: Source) -> Export:
     launch = source.run.manifest.launch
-    path = definition_path(source, launch.env_file if launch.service else None, "a Compose file")
+    path = definition_path(source, next(iter(launch.compose_files), None), "a Compose file")
+    tuned = [] if source.request.drop_in else map(Path, launch.compose_files)
+    up = system.shell_line(up_command(list(dict.fromkeys([*tuned, *project_of(path).files]))))
     only = [launch.service] if launch.service else []
-    theirs = parse_command(system.shell_line([str(path)]), serving=source.engine.SERVING, only=only)
-    if not theirs.service:
-        raise BadInput(f"{path} is not a Compose file.", "Give --drop-in one.")
+    theirs = parse_command(up, serving=source.engine.SERVING, only=only)
     new = replacement(source, path, theirs)
     service = {
         "image": new.image,
@@ -40,12 +40,6 @@ def export(source: Source) -> Export:
     stated = {"services": {theirs.service: {key: value for key, value in service.items() if value}}}
     text = yaml.safe_dump(stated, sort_keys=False, default_flow_style=None, width=math.inf)
     content = commented(provenance(source.final)) + text.replace("$", "$$")
-    return Export(content, [_how_to_use(theirs.scripts, source.request.output), *new.notes])
-
-
-def _how_to_use(read: list[Path], output: Path | None) -> str:
-    """Return the command that starts the project with the override, given the files it has now."""
-    files = [path for path in read if path.suffix in (".yaml", ".yml")]
-    files = list(dict.fromkeys([*files, output.absolute() if output else Path("THIS_FILE")]))
-    words = [word for path in files for word in ("-f", str(path))]
-    return f"Start it with: {system.shell_line(['docker', 'compose', *words, 'up', '-d'])}"
+    output = source.request.output.absolute() if source.request.output else Path("THIS_FILE")
+    start = up_command(list(dict.fromkeys([*theirs.compose_files, output])), "-d")
+    return Export(content, [f"Start it with: {system.shell_line(start)}", *new.notes])

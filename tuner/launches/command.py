@@ -72,6 +72,10 @@ class Command:
     """What the user should be told about how it was read."""
 
     @property
+    def compose_files(self) -> list[Path]:
+        return [path for path in self.scripts if self.service and path.suffix in (".yml", ".yaml")]
+
+    @property
     def whole_env(self) -> dict[str, str]:
         """All the variables that the server would have."""
         home = {"HOME": str(self.home)} if self.home else {}
@@ -144,9 +148,9 @@ def command_in(line: RunLine, client_env: Mapping[str, str], folder: Path) -> Co
     )
 
 
-def script_variables(path: Path, service: str | None = None) -> dict[str, str]:
-    """Return the variables that a script or Compose file gives its server, if it can be read."""
-    call = first_call([str(path.absolute())], {}, Path())
+def variables_set_by(words: list[str], service: str | None = None) -> dict[str, str]:
+    """Return the variables that a script or Compose gives its server, if they can be read."""
+    call = first_call(words, {}, Path())
     reader = _Reader(Path(), strict=False, only=[service] if service else None)
     try:
         found = reader.command(call, lambda: reader.start(call))
@@ -285,7 +289,8 @@ class _Reader:
     def _container(self, call: Call, project: compose.Project | None = None) -> None:
         """Count a container as a server if it seems one, and each such service of a project."""
         try:
-            project = project or compose.project_started_by(call.words, Path(call.folder))
+            env = call.inherited | call.env
+            project = project or compose.project_started_by(call.words, env, Path(call.folder))
             if project:
                 self._project(call, project)
             elif not runtime_of(call.words):

@@ -196,6 +196,7 @@ def other_launch(words: list[str]) -> BadInput | None:
     name = name_of(words[0])
     if is_container(words):
         verb = next(word for word in words if word in _STARTS_A_CONTAINER)
+        verb = f"compose {verb}" if words[1] == "compose" else verb
         return container_refusal(f"The baseline starts its server through {name} {verb}")
     if re.fullmatch(r"python[\d.]*|uvx?", name):
         modules = [word for word in words[1:4] if word != "run" and not word.startswith("-")]
@@ -231,7 +232,7 @@ def without_image_script(words: list[str]) -> list[str]:
 
 def is_compose_file(text: str) -> bool:
     has_services = re.search(r"(?m)^services:", text) and not text.startswith("#!")
-    return bool(has_services and re.search(r"(?m)^\s+(image|build|extends):", text))
+    return bool(has_services and re.search(r"[\s{](image|build|extends):", text))
 
 
 def container_format(path: Path, text: str) -> str | None:

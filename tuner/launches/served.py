@@ -143,6 +143,9 @@ class ServedCommand:
                 f"The baseline also set {', '.join(self.withheld)}. tune does not save those "
                 "values, which could be secret, so set any that the server needs."
             )
+        for option, name in self.container.serving_options if self.container else ():
+            if option == "--env":
+                notes.append(f"Set {name} wherever this runs, or the server will ask for no key.")
         if self.container and self.container.left_out:
             notes.append(
                 f"The baseline's container also had {', '.join(self.container.left_out)}. "

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tuner.errors import BadInput
-from tuner.launches.command import script_variables
+from tuner.launches.command import variables_set_by
+from tuner.launches.containers.compose import up_command
 from tuner.launches.llama_swap import read_llama_swap
 from tuner.launches.unit import unit_variables
 from tuner.progress import Listener
@@ -31,8 +32,10 @@ def _source_variables(launch: Launch) -> dict[str, str]:
     env = unit_variables(launch.env_unit) if launch.env_unit else {}
     if not launch.env_file:
         return env
+    if launch.env_file in launch.compose_files:
+        return variables_set_by(up_command(launch.compose_files), launch.service)
     if not launch.entry:
-        return script_variables(Path(launch.env_file), launch.service)
+        return variables_set_by([launch.env_file], launch.service)
     with contextlib.suppress(BadInput):  # A file of presets sets no variables, and is not read.
         for entry in read_llama_swap(Path(launch.env_file), env).entries:
             if entry.name == launch.entry and entry.command:

@@ -39,7 +39,8 @@ def flag_variables(
 ) -> list[str]:
     """Return the image's variables that would set a flag or a knob behind a trial's back."""
     for_flags = {variable for option in options.values() for variable in option.variables}
-    hidden = {*for_flags, *knob_variables} - set(names.variables.values())
+    kept = {names.variables.get(flag) for flag in (names.host, names.port, names.key)}
+    hidden = {*for_flags, *knob_variables} - kept
     return [name for name in image_of(container.runtime, container.image).env if name in hidden]
 
 

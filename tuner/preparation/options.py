@@ -142,6 +142,7 @@ def resolve_options(request: Request, baseline: Baseline, listener: Listener) ->
         env_file=str(baseline.file.absolute()) if baseline.file else None,
         entry=baseline.name,
         service=command.service,
+        compose_files=[str(path.absolute()) for path in command.compose_files],
         shares_env=baseline.shares_env,
         prefix=command.prefix,
         ram_limit_mib=command.ram_limit_mib,

@@ -241,7 +241,9 @@ class Launch(Record):
     entry: str | None = None
     """The model's name in that config."""
     service: str | None = None
-    """The server's name in a Compose file."""
+    """The server's name in a Compose project."""
+    compose_files: list[str] = []
+    """That project's files, in order."""
     shares_env: bool = False
     """Whether that config has no way to set a variable for one model."""
     prefix: list[str] = []

@@ -92,9 +92,10 @@ def load_s(run: StoredRun | ConfigRun) -> float:
 def _load_s(engine: Engine, job: JobSpec) -> float:
     """Return the time for one model. One that has gone will fail quickly."""
     try:
-        return Deadlines(model_bytes=engine.read_model(Path(job.path)).size_bytes).load_s
+        size_bytes = engine.read_model(Path(job.path)).size_bytes
     except BadInput:
         return Deadlines().load_s
+    return Deadlines(model_bytes=size_bytes, compile_s=engine.JOB.COMPILE_S).load_s
 
 
 def redacted_diffs(installation: Installation, files: dict[Path, File | None]) -> list[str]:

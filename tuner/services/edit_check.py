@@ -141,7 +141,7 @@ def check_owner_kept_the_command(run: StoredRun | ConfigRun, installation: Insta
             "deployed. From its next start it runs as it is written, without FINAL.",
             f"To tune that, run {restart}, then tune --baseline {service.name} --stop-unit "
             f"{service.name}, and deploy the new run with --nightly. "
-            f"To go back to FINAL, deploy {run.path} again.",
+            "To go back to FINAL, undo the edit.",
         )
 
 

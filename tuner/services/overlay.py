@@ -239,7 +239,7 @@ def _check_is_a_plain_server(name: str, unit: Unit, measured: ServedCommand) -> 
     is_server = Path(program).name.startswith("llama") and not system.is_script(program)
     is_server |= bool(unit.command.container)
     through_sudo = re.search(r"\bsudo\s", unit.settings["ExecStart"][-1])
-    has_steps = re.search(r"sh -\w*c .*(;|&&).*llama", unit.settings["ExecStart"][-1])
+    has_steps = re.search(r"sh -\w*c .*(;|&&).*(llama|vllm)", unit.settings["ExecStart"][-1])
     hidden_by = "sudo" if through_sudo else "a shell" if has_steps else None
     hidden_by = hidden_by or next(map(str, unit.command.scripts), None)
     if unit.command.service:

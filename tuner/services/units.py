@@ -41,7 +41,7 @@ def service_unit(final: Final, launch: ServedCommand, *, run_as: str | None) -> 
         ("TimeoutStopSec", "30"),  # A wedged server ignores SIGTERM.
     ]
     service += _removal(launch.container) if launch.container else _sandbox(launch, bool(run_as))
-    about = [("Description", f"llama-server with {literal(final.model)}.")]
+    about = [("Description", f"{names.program} with {literal(final.model)}.")]
     if run_as and launch.value_of(names.rpc):
         about += [("Wants", "network-online.target"), ("After", "network-online.target")]
     elif run_as:
@@ -59,7 +59,7 @@ def _sandbox(launch: ServedCommand, is_system_unit: bool) -> Entries:
         yield from [("LimitMEMLOCK", "infinity"), ("ProtectSystem", "full")]
         yield "ProtectControlGroups", "yes"
     # CUDA may need the setuid nvidia-modprobe to create its devices after a reboot.
-    if "CUDA" not in (launch.value_of(launch.names.devices) or ""):
+    if "CUDA" not in (launch.value_of(launch.names.devices) or " ".join(launch.env)):
         for key in ("NoNewPrivileges", "RestrictSUIDSGID", "LockPersonality"):
             yield key, "yes"
 

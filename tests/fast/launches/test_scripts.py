@@ -2,14 +2,13 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 
 from support.command import script_with
 from tuner.cli.main import main
 from tuner.errors import BadInput
-from tuner.launches.command import parse_command, script_variables
+from tuner.launches.command import parse_command, variables_set_by
 from tuner.launches.script import check_passes_arguments
 
 RESTART = """#!/bin/sh
@@ -107,7 +106,7 @@ def test_a_script_is_read_however_it_is_saved_and_named(tmp_path, given, encodin
     command = parse_command(given.format(script))
 
     assert (command.program, command.flags) == ("/llama-server", ["-c", "8"])
-    assert (command.scripts, script_variables(script)) == ([script], {"A": "1"})
+    assert (command.scripts, variables_set_by([str(script)])) == ([script], {"A": "1"})
 
 
 def test_only_a_wrapper_without_flags_of_its_own_stays_the_program(tmp_path):
@@ -135,5 +134,5 @@ def test_a_file_of_another_kind_is_named(tmp_path, name, text, cause):
 
 
 def test_a_script_that_cannot_be_read_gives_no_variables(tmp_path):
-    assert script_variables(script_with("#!/bin/sh\nexport A='1\n", tmp_path)) == {}
-    assert script_variables(Path("/no/such/script")) == {}
+    assert variables_set_by([str(script_with("#!/bin/sh\nexport A='1\n", tmp_path))]) == {}
+    assert variables_set_by(["/no/such/script"]) == {}

@@ -14,6 +14,7 @@ from typing import Any
 
 import yaml
 
+from tuner import system
 from tuner.errors import BadInput
 from tuner.launchers.run_line import bind, gpu_options
 from tuner.launchers.runtime import Refused, answer_of, image_of
@@ -21,7 +22,13 @@ from tuner.launches.containers.run_line import RunLine
 from tuner.launches.programs import name_of
 from tuner.records import Mount, RunOption, Runtime
 
-USUAL_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
+_USUAL_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
+_USUAL_OVERRIDES = tuple(
+    f"{stem}.override.{suffix}"
+    for stem in ("compose", "docker-compose")
+    for suffix in ("yml", "yaml")
+)
+_FILES_IN_DOT_ENV = r"""(?m)^[\s\ufeff]*(?:export +)?COMPOSE_FILE *= *["']?([^"'#\r\n]*[^"'#\s])"""
 _PROVIDERS = (("docker", "compose"), ("docker-compose",), ("podman-compose",))
 _NAMED_ALIKE = (
     *("cap_add", "cap_drop", "cpu_shares", "cpus", "group_add", "hostname", "init", "ipc", "pid"),
@@ -56,7 +63,7 @@ class Project:
     options: list[str]
     """Its other options before `up`, such as a project's name."""
     services: list[str]
-    """The services to start, or none for all."""
+    """The words after `up`, which may name the services to start."""
     runtime: Runtime | None = None
 
 
@@ -70,13 +77,31 @@ class Service:
 
 
 def project_of(path: Path) -> Project:
-    """Return the project of a file, with the override that Compose would add unasked."""
-    overrides = (path.with_name(f"{path.stem}.override{each}") for each in (".yaml", ".yml"))
-    found = [each for each in overrides if path.name in USUAL_NAMES and each.is_file()]
-    return Project([path, *found[:1]], [], [])
+    """Return the project of a file, with the others that a plain `compose up` beside it reads."""
+    usual = _usual_files(path.parent, {})
+    return Project(usual if path in usual[:1] else [path], [], [])
 
 
-def project_started_by(words: Sequence[str], folder: Path) -> Project | None:
+def _usual_files(folder: Path, env: Mapping[str, str]) -> list[Path]:
+    """Return the files that Compose reads when it is given none."""
+    stated = re.search(_FILES_IN_DOT_ENV, system.read_or_empty(folder / ".env"))
+    if names := env.get("COMPOSE_FILE") or (stated and stated[1]):
+        return [folder / name for name in names.split(os.pathsep)]
+    main, override = (
+        [folder / name for name in names if (folder / name).is_file()][:1]
+        for names in (_USUAL_NAMES, _USUAL_OVERRIDES)
+    )
+    return main + override if main else []
+
+
+def up_command(files: Sequence[str | Path], *words: str) -> list[str]:
+    """Return the command that brings up the project of these files."""
+    return ["docker", "compose", *(w for path in files for w in ("-f", str(path))), "up", *words]
+
+
+def project_started_by(
+    words: Sequence[str], env: Mapping[str, str], folder: Path
+) -> Project | None:
     """Return the project that a command brings up, or None for any other command."""
     name, rest = name_of(words[0]), list(words[1:])
     is_compose = name.endswith("-compose") or (rest[:1] == ["compose"] and rest.pop(0))
@@ -91,11 +116,8 @@ def project_started_by(words: Sequence[str], folder: Path) -> Project | None:
             options += [word, str(folder / before.pop(0))]
         else:
             options.append(word)
-    if not files:
-        usual = (folder / each for each in USUAL_NAMES)
-        if not (found := next(filter(Path.is_file, usual), None)):
-            raise BadInput(f"There is no Compose file in {folder}.", "Give --baseline its path.")
-        files = project_of(found).files
+    if not (files := files or _usual_files(folder, env)):
+        raise BadInput(f"There is no Compose file in {folder}.", "Give --baseline its path.")
     runtime = Runtime.PODMAN if name.startswith("podman") else None
     return Project(files, options, rest[rest.index("up") + 1 :], runtime)
 

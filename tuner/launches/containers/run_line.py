@@ -194,7 +194,7 @@ def _container(line: RunLine, image: Image, folder: Path) -> Container:
         elif name in ("--volume", "--mount") and value:
             absolute, mount = (_volume if name == "--volume" else _mount)(value, folder)
             options.append((name, absolute))
-            mounts += filter(None, [mount and _on_this_machine(mount, line.runtime)])
+            mounts += [_on_this_machine(mount, line.runtime)] if mount else []
         else:
             options.append((name, value))
     return Container(
@@ -236,14 +236,17 @@ def _absolute(source: str, folder: Path) -> str:
     return os.path.normpath(folder.absolute() / source) if source[:1] in (".", "/") else source
 
 
-def _on_this_machine(mount: Mount, runtime: Runtime) -> Mount | None:
-    """Return the mount with a volume's folder in place of its name. None if it has none yet."""
+def _on_this_machine(mount: Mount, runtime: Runtime) -> Mount:
+    """Return the mount with a volume's folder in place of its name."""
     if mount.source.startswith("/"):
         return mount
     try:
         (volume,) = inspect(runtime, "volume", mount.source)
-    except Refused:
-        return None
+    except Refused as error:
+        raise BadInput(
+            f"{runtime} has no volume {mount.source} yet, and a trial would create it empty.",
+            "Start your container once, or create the volume.",
+        ) from error
     bound = (volume.get("Options") or {}).get("device", "")
     is_bound = bound.startswith("/") and Path(bound).is_dir()
     return Mount(source=bound if is_bound else volume["Mountpoint"], target=mount.target)
