@@ -4,22 +4,22 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from tuner.engines.llamacpp.command import OLD_LOAD_FLAGS, option_for
-from tuner.engines.llamacpp.flags import OWNED, SERVING
+from tuner.engines.llamacpp.command import OLD_LOAD_FLAGS, option_of
+from tuner.engines.llamacpp.flags import MAINLINE, SERVING, Dialect
 from tuner.engines.llamacpp.knobs import (
-    DEFAULTS,
     DRAFT_MODEL,
     KNOBS,
     NGRAM,
     PLACEMENT_KNOBS,
-    VARIABLES,
+    defaults_of,
 )
 from tuner.errors import BadInput, did_you_mean
-from tuner.launches.flags import Option, Options
+from tuner.launches.flags import Options
 from tuner.progress import Listener
 from tuner.records import JobSpec, Params, Value
 from tuner.records.secrets import SECRET_NAME
-from tuner.space.knobs import AUTO, Knob, Knobs, SpaceContext, parse_switch
+from tuner.space.knobs import AUTO, Knob, Knobs, KnobSpec, KnobTable, SpaceContext, parse_switch
+from tuner.space.search_space import set_values
 
 _DEVICE_MASK = re.compile(r"\w+_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|ONEAPI_DEVICE_SELECTOR")
 _CACHE_KNOBS: dict[str, tuple[Value, ...]] = {
@@ -28,31 +28,39 @@ _CACHE_KNOBS: dict[str, tuple[Value, ...]] = {
     "swaFull": (False, True),
 }
 """What an agent's workload adds to a preset."""
-_RESERVED = {*SERVING.secrets, *SERVING.not_measured, *OWNED}
+_SERVING_FLAGS = SERVING.secrets | SERVING.not_measured
 
 
 def adapt_knobs(
-    knobs: Knobs, options: Options, fixed_flags: Collection[str], listener: Listener
+    knobs: Knobs,
+    options: Options,
+    fixed_flags: Collection[str],
+    listener: Listener,
+    dialect: Dialect = MAINLINE,
 ) -> Knobs:
     """Return the knobs without what the build lacks or the fixed flags already set.
 
     The listener is told once about each knob or value that is dropped.
     """
-    adapted = {}
+    adapted, specs = {}, dialect.knobs.specs
     for name, knob in knobs.items():
-        if name in KNOBS.specs and not knob.is_own:
-            values = _builtin_values(knob, options, listener)
+        if name in specs and not knob.is_own:
+            values = _builtin_values(knob, specs[name], options, listener)
         elif knob.flag:
-            values = _flag_values(knob, options.get(knob.flag), options, fixed_flags, listener)
+            values = _flag_values(knob, options, fixed_flags, listener, dialect)
         else:
-            values = _variable_values(knob, options)
+            values = _variable_values(knob, options, dialect)
         if values:
             adapted[name] = replace(knob, values=tuple(dict.fromkeys(values)))
     return adapted
 
 
 def offered_knobs(
-    knobs: Knobs, context: SpaceContext, options: Options, unusable_variables: Collection[str]
+    knobs: Knobs,
+    context: SpaceContext,
+    options: Options,
+    unusable_variables: Collection[str],
+    table: KnobTable,
 ) -> Knobs:
     """Return the knobs without those that cannot pay on this build, machine and model.
 
@@ -61,25 +69,27 @@ def offered_knobs(
     taken = {*unusable_variables, *(knob.env for knob in knobs.values())}
     baseline, kept = context.settings.baseline or {}, {}
     for name, knob in knobs.items():
-        spec = None if knob.is_own else KNOBS.specs.get(name)
+        spec = None if knob.is_own else table.specs.get(name)
         if spec is None or spec.offered is None:
             kept[name] = knob
         elif spec.variable:
             if spec.offered(context) and spec.variable not in taken:
                 kept[name] = knob
-        elif not knob.from_preset or (spec.offered(context) and option_for(name, options)):
+        elif not knob.from_preset or (spec.offered(context) and option_of(spec, options)):
             kept[name] = knob
         elif name in baseline:
             kept[name] = replace(knob, values=(baseline[name],))
-    return {name: knob for name, knob in kept.items() if KNOBS.applies(name, context)}
+    return {name: knob for name, knob in kept.items() if table.applies(name, context)}
 
 
-def adapt_params(params: Params, knobs: Knobs, options: Options, listener: Listener) -> Params:
+def adapt_params(
+    params: Params, knobs: Knobs, options: Options, listener: Listener, dialect: Dialect = MAINLINE
+) -> Params:
     """Return a configuration that was written for another build, without what this one lacks."""
-    known = {name: Knob(name, (), "the current settings") for name in KNOBS.specs} | knobs
+    known = {name: Knob(name, (), "the current settings") for name in dialect.knobs.specs} | knobs
     pins = {name: replace(known[name], values=(v,)) for name, v in params.items() if name in known}
-    values = {name: k.values[0] for name, k in adapt_knobs(pins, options, [], listener).items()}
-    return {name: value for name, value in values.items() if value is not None}
+    adapted = adapt_knobs(pins, options, [], listener, dialect)
+    return set_values({name: knob.values[0] for name, knob in adapted.items()})
 
 
 def complete_knobs(knobs: Knobs, baseline: Knobs, spec: JobSpec) -> Knobs:
@@ -99,44 +109,45 @@ def complete_knobs(knobs: Knobs, baseline: Knobs, spec: JobSpec) -> Knobs:
     return complete
 
 
-def build_defaults(options: Options, threads: int) -> Params:
+def build_defaults(options: Options, threads: int, table: KnobTable = KNOBS) -> Params:
     """Return what the build does with each knob that is not stated."""
-    defaults = DEFAULTS | {"t": threads}
+    defaults = defaults_of(table) | {"t": threads}
     for name in ("t", "b", "ub", "draftMax", "cacheRam", "ctxCheckpoints"):
-        if (option := option_for(name, options)) and (option.default or "").isdigit():
+        if (option := option_of(table.specs[name], options)) and (option.default or "").isdigit():
             defaults[name] = int(option.default or "")
-    if (option := option_for("draftPMin", options)) and option.default:
+    if (option := option_of(table.specs["draftPMin"], options)) and option.default:
         defaults["draftPMin"] = KNOBS.specs["draftPMin"].parse(option.default)
-    if attention := option_for("flashAttn", options):
+    if attention := option_of(table.specs["flashAttn"], options):
         defaults["flashAttn"] = AUTO if attention.arity else "off"
     for name in ("nCpuMoe", "nCpuFfn", "moeCacheMib"):
-        if not option_for(name, options):
+        if not option_of(table.specs[name], options):
             del defaults[name]
     return defaults
 
 
-def _builtin_values(knob: Knob, options: Options, listener: Listener) -> list[Value | None]:
+def _builtin_values(
+    knob: Knob, spec: KnobSpec, options: Options, listener: Listener
+) -> list[Value | None]:
     """Return the values of a built-in knob that the build supports, and warn about the rest."""
-    option = option_for(knob.name, options)
+    option = option_of(spec, options)
     if knob.name == "loadMode" and not option:
         offered = [mode for mode, flags in OLD_LOAD_FLAGS.items() if set(flags) <= options.keys()]
         values = [AUTO if value == "mmap" else value for value in knob.values]
-        return _offered_values(replace(knob, values=tuple(values)), offered, listener)
+        return _offered_values(replace(knob, values=tuple(values)), spec, offered, listener)
     if knob.name == "specType":
-        return _spec_values(knob, options, listener)
-    if knob.name == "devices" or knob.name in VARIABLES:
+        return _spec_values(knob, spec, options, listener)
+    if not spec.flags:
         return list(knob.values)
     if not option:
-        flag = KNOBS.specs[knob.name].flags[0]
-        listener.warn(f"This build has no {flag}, so the knob {knob.name} is dropped.")
+        listener.warn(f"This build has no {spec.flags[0]}, so the knob {knob.name} is dropped.")
         return []
     if "DEPRECATED" in option.text and len(knob.values) > 1:
         listener.warn(f"This build ignores {option.flags[-1]}, so the knob {knob.name} is dropped.")
         return []
     if knob.name == "flashAttn" and not option.arity:
         return [None if value == AUTO else value for value in knob.values]
-    if known := KNOBS.specs[knob.name].choices:
-        return _offered_values(knob, option.choices or known, listener)
+    if spec.choices:
+        return _offered_values(knob, spec, option.choices or spec.choices, listener)
     return list(knob.values)
 
 
@@ -155,20 +166,24 @@ def _spec_types(options: Options) -> list[str]:
     return list(dict.fromkeys(["none", *listed, *with_model]))
 
 
-def _spec_values(knob: Knob, options: Options, listener: Listener) -> list[Value | None]:
+def _spec_values(
+    knob: Knob, spec: KnobSpec, options: Options, listener: Listener
+) -> list[Value | None]:
     """Return the specType values for which the build supports every comma-separated type."""
     types = {value: str(value).split(",") for value in knob.values if value not in (None, AUTO)}
     named = replace(knob, values=tuple(dict.fromkeys(t for each in types.values() for t in each)))
-    offered = set(_offered_values(named, _spec_types(options), listener))
+    offered = set(_offered_values(named, spec, _spec_types(options), listener))
     kept = [value for value in knob.values if offered.issuperset(types.get(value or "", ()))]
     return [None if value == "none" else value for value in kept]
 
 
-def _offered_values(knob: Knob, offered: Collection[str], listener: Listener) -> list[Value | None]:
+def _offered_values(
+    knob: Knob, spec: KnobSpec, offered: Collection[str], listener: Listener
+) -> list[Value | None]:
     """Return the knob's values that are in `offered`. Raise BadInput for one that no build has."""
     lacking = [str(value) for value in knob.values if value is not None and value not in offered]
     for value in lacking:
-        if value not in KNOBS.specs[knob.name].choices:
+        if value not in spec.choices:
             raise BadInput(
                 f"{knob.origin}: {knob.name} cannot be {value!r}.",
                 did_you_mean(value, offered) + f"This build offers {', '.join(offered)}.",
@@ -180,15 +195,16 @@ def _offered_values(knob: Knob, offered: Collection[str], listener: Listener) ->
 
 def _flag_values(
     knob: Knob,
-    option: Option | None,
     options: Options,
     fixed_flags: Collection[str],
     listener: Listener,
+    dialect: Dialect,
 ) -> list[Value | None]:
     """Return the usable values of a knob that sets a flag. Raise BadInput for a reserved flag."""
+    option, remedies = options.get(str(knob.flag)), {**dialect.owned, **dialect.never_searched}
     spellings = set(option.flags if option else [str(knob.flag)])
-    if taken := spellings & _RESERVED:
-        remedy = OWNED.get(taken.pop(), "Remove it: it has no bearing on speed.")
+    if taken := spellings & {*_SERVING_FLAGS, *remedies}:
+        remedy = remedies.get(taken.pop(), "Remove it: it has no bearing on speed.")
         raise BadInput(f"{knob.origin}: {knob.flag} cannot be a knob.", remedy)
     if not option:
         hint = did_you_mean(str(knob.flag), options)
@@ -208,14 +224,14 @@ def _flag_values(
         ) from error
 
 
-def _variable_values(knob: Knob, options: Options) -> list[Value | None]:
+def _variable_values(knob: Knob, options: Options, dialect: Dialect) -> list[Value | None]:
     """Return the values of a knob that sets a variable. Raise BadInput for a reserved variable."""
     name = str(knob.env)
     flags = {flag for flag, option in options.items() if option.variable == name}
     placement = [each for each in PLACEMENT_KNOBS if flags.intersection(KNOBS.specs[each].flags)]
     if _DEVICE_MASK.fullmatch(name) or placement:
         remedy = f"Use the knob {placement[0] if placement else 'devices'}."
-    elif SECRET_NAME.search(name) or flags & _RESERVED:
+    elif SECRET_NAME.search(name) or flags & {*_SERVING_FLAGS, *dialect.owned}:
         remedy = "Remove it: tune sets the model, context, address, keys and logging itself."
     else:
         return list(knob.values)

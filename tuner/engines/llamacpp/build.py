@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,7 +14,7 @@ import gguf
 from tuner import system
 from tuner.engines.base import Build, NotThisEngine
 from tuner.engines.llamacpp.environment import child_environment
-from tuner.engines.llamacpp.flags import SERVING
+from tuner.engines.llamacpp.flags import SERVING, fit_off
 from tuner.engines.llamacpp.logs import pci_addresses
 from tuner.engines.llamacpp.rpc import check_servers, rpc_flags
 from tuner.errors import BadInput
@@ -123,17 +123,20 @@ def inspect_build(command: Sequence[str], env: Mapping[str, str], launcher: Laun
     if not {"--port", "--ctx-size", "--parallel"} <= options.keys():
         cause = f"{command[0]} is not a llama-server, to judge by its --help."
         raise NotThisEngine(cause, _INSTALL_HINT, help_text)
+    return Build(describe_server(command, env, launcher), options, launcher)
+
+
+def describe_server(command: Sequence[str], env: Mapping[str, str], launcher: Launcher) -> Server:
     version = re.search(
         r"^version: (.+)", query(command, ["--version"], env, launcher), re.MULTILINE
     )
-    server = Server(
+    return Server(
         command=list(command),
         version=version[1].strip() if version else "unknown",
         stamp=launcher.stamp(build_files(command, launcher)),
         fingerprint=launcher.fingerprint(build_files(command, launcher)),
         container=launcher.container,
     )
-    return Build(server, options, launcher)
 
 
 def query(
@@ -216,10 +219,12 @@ class _BuildView:
         Only the log of a model load shows addresses.
         """
         flags = ["--device", ",".join(names)] if names else []
-        return pci_addresses(_startup_log(self.build, env, flags))
+        return pci_addresses(startup_log(self.build, env, flags))
 
 
-def _startup_log(build: Build, env: Mapping[str, str], flags: Sequence[str] = ()) -> str:
+def startup_log(
+    build: Build, env: Mapping[str, str], flags: Sequence[str] = (), unset: Collection[str] = ()
+) -> str:
     """Return the log of a server given an empty model. It fails just after naming its devices."""
     with tempfile.TemporaryDirectory() as folder:
         empty_model = Path(folder, "empty.gguf")
@@ -229,8 +234,8 @@ def _startup_log(build: Build, env: Mapping[str, str], flags: Sequence[str] = ()
         writer.close()
         argv = [*build.server.command, "-m", str(empty_model), *log_flags(build)]
         argv += SERVING.address(system.free_port())
-        argv += ["--fit", "off"] if "--fit" in build.options else []
-        return build.launcher.run([*argv, *flags], child_environment(env), QUERY_TIMEOUT_S)[1]
+        argv += [*fit_off(build.options), *flags]
+        return build.launcher.run(argv, child_environment(env, unset), QUERY_TIMEOUT_S)[1]
 
 
 def default_threads(build: Build, hardware: Hardware, env: Mapping[str, str]) -> int:
@@ -242,7 +247,7 @@ def default_threads(build: Build, hardware: Hardware, env: Mapping[str, str]) ->
     if hardware.performance_cores is None:
         return hardware.cores
     if (key := (build.server.fingerprint, hardware.fingerprint)) not in _logged_threads:
-        logged = re.search(r"system.info: n_threads = (\d+)", _startup_log(build, env))
+        logged = re.search(r"system.info: n_threads = (\d+)", startup_log(build, env))
         _logged_threads[key] = int(logged[1]) if logged else None
     return _logged_threads[key] or hardware.performance_cores or hardware.cores
 

@@ -97,9 +97,12 @@ class Client:
     def slots(self) -> list[tuple[bool, object]] | None:
         try:
             slots = self._http.get("/slots").raise_for_status().json()
-            return [(slot["is_processing"], slot.get("id_task")) for slot in slots]
+            return [(self._is_working(slot), slot.get("id_task")) for slot in slots]
         except (httpx.HTTPError, *_MALFORMED):
             return None
+
+    def _is_working(self, slot: dict[str, Any]) -> bool:
+        return bool(slot["is_processing"])
 
     def identity(self) -> Identity | None:
         try:
@@ -134,7 +137,7 @@ class Client:
             return f"{turns}assistant:"
 
     def generate(self, ask: CompletionRequest) -> Generation:
-        path, content = _image_request(ask) if ask.image_side else _completion_request(ask)
+        path, content = _image_request(ask) if ask.image_side else self._completion_request(ask)
         body = {
             **content,
             "n_predict": ask.tokens,
@@ -149,6 +152,17 @@ class Client:
         # The caller keeps the deadlines. Killing the server ends this thread.
         Thread(target=self._stream, args=(path, body, generation), daemon=True).start()
         return generation
+
+    def _completion_request(self, ask: CompletionRequest) -> tuple[str, dict[str, object]]:
+        return "/completion", {
+            "prompt": list(ask.prompt),
+            "ignore_eos": True,
+            "n_probs": ask.top_tokens,
+        }
+
+    def _as_native(self, event: dict[str, Any]) -> dict[str, Any]:
+        """Return an event of that request's stream in the form that /completion gives it."""
+        return event
 
     def save_slot(self, slot: int, name: str) -> Event:
         return self._slot_action("save", slot, name)
@@ -205,7 +219,7 @@ class Client:
                     generation.error = _error_message(response)
                     return
                 for event in events(response):
-                    _apply_event(event, generation)
+                    _apply_event(self._as_native(event), generation)
         except (httpx.HTTPError, RuntimeError) as error:
             generation.error = f"the connection broke: {error}"
         except _MALFORMED as error:
@@ -233,14 +247,6 @@ class Client:
 
 def connect(address: Address, timeout_s: float) -> Endpoint:
     return Client(address, timeout_s)
-
-
-def _completion_request(ask: CompletionRequest) -> tuple[str, dict[str, object]]:
-    return "/completion", {
-        "prompt": list(ask.prompt),
-        "ignore_eos": True,
-        "n_probs": ask.top_tokens,
-    }
 
 
 def _image_request(ask: CompletionRequest) -> tuple[str, dict[str, object]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from tuner import system
 from tuner.engines.base import Build
 from tuner.engines.llamacpp.drafts import DraftFiles
-from tuner.engines.llamacpp.flags import SERVING, parse_flags
+from tuner.engines.llamacpp.flags import SERVING, fit_off, parse_flags
 from tuner.engines.llamacpp.knobs import ALL_LAYERS, KNOBS, VARIABLES
 from tuner.engines.llamacpp.model import read_model
 from tuner.engines.llamacpp.rpc import rpc_flags
@@ -19,7 +19,7 @@ from tuner.errors import BadInput
 from tuner.launches.flags import Option, Options
 from tuner.launches.served import ServedCommand
 from tuner.records import JobSpec, Launch, Params, RunSettings, Value
-from tuner.space.knobs import AUTO, Knobs
+from tuner.space.knobs import AUTO, Knobs, KnobSpec
 
 OLD_LOAD_FLAGS = {
     AUTO: [],
@@ -35,9 +35,9 @@ _INEXPRESSIBLE = re.compile(r"[;#\r\n]|^[ \t]|[ \t]$|^$")
 _TAKES_DEVICES = re.compile(r"-(devd?|mmdev|otd?)|--[\w-]*(device|override-tensor)[\w-]*")
 
 
-def option_for(knob_name: str, options: Options) -> Option | None:
+def option_of(spec: KnobSpec, options: Options) -> Option | None:
     """Return the build's option for a built-in knob, or None if the build lacks it."""
-    return next((options[flag] for flag in KNOBS.specs[knob_name].flags if flag in options), None)
+    return next((options[flag] for flag in spec.flags if flag in options), None)
 
 
 def extends_context(flags: Sequence[str]) -> bool:
@@ -118,9 +118,7 @@ class Renderer:
         words = ["-m", self.spec.path, "-c", str(tokens), "-np", str(slots)]
         if self.settings.shared_ctx and "--kv-unified" in options:
             words.append("--kv-unified")
-        if "--fit" in options:
-            words += ["--fit", "off"]
-        words += rpc_flags(self.launch.rpc)
+        words += [*fit_off(options), *rpc_flags(self.launch.rpc)]
         # A named device that fails to start is an error; an unnamed one is silently the CPU.
         devices = ",".join(gpu.device.name for gpu in self.space.gpus_of(params)) or "none"
         if "--device" in options:
@@ -130,7 +128,7 @@ class Renderer:
             for flag, value in (("-devd", devices), ("-ngld", str(ALL_LAYERS))):
                 if flag in options and not set(options[flag].flags) & set(self.launch.flags):
                     words += [flag, value]
-        for name in dict.fromkeys([*KNOBS.specs, *self.knobs]):
+        for name in dict.fromkeys([*self.space.table.specs, *self.knobs]):
             if name in params:
                 words += self.knob_flags(name, params[name])
         return words + self.spec.flags + self.launch.flags
@@ -148,19 +146,19 @@ class Renderer:
 
     def knob_flags(self, name: str, value: Value) -> list[str]:
         """Return the flags that set one knob to a value, as this build spells them."""
-        options = self.build.options
-        if name not in KNOBS.specs or (name in self.knobs and self.knobs[name].is_own):
+        options, specs = self.build.options, self.space.table.specs
+        if name not in specs or (name in self.knobs and self.knobs[name].is_own):
             flag = self.knobs[name].flag if name in self.knobs else None
             if flag is None or value is False:
                 return []
             words = str(value).split() if options[flag].arity > 1 else [str(value)]
             return [flag] if value is True else [flag, *words]
-        flag = next((flag for flag in KNOBS.specs[name].flags if flag in options), None)
+        flag = next((flag for flag in specs[name].flags if flag in options), None)
         if name == "loadMode" and (flag is None or value == AUTO):
             return OLD_LOAD_FLAGS[str(value)]
         if flag is None:
             return []
-        if KNOBS.specs[name].is_switch:
+        if specs[name].is_switch:
             return [flag] if value else []
         if name == "specType":
             listed = [kind for kind in str(value).split(",") if kind in options[flag].choices]

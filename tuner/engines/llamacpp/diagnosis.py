@@ -62,7 +62,10 @@ _FATAL_ERROR = re.compile(
     r"error loading model:|GGML_ASSERT|(CUDA|ROCm|SYCL) error:|what\(\):|^error:"
 )
 _LINE_PREFIX = re.compile(r"^[\d.]+ [IWED] ")
-_PORT_TAKEN = "couldn't bind HTTP server socket"
+PORT_TAKEN = "couldn't bind HTTP server socket"
+_UNKNOWN_TYPE = re.compile(r"has invalid ggml type (\d+)")
+_IK_TYPES = {*range(133, 159), *range(202, 400)}
+"""The ids of ik_llama.cpp's own quantizations, such as IQ4_K, and of its repacked ones."""
 
 
 def diagnose(symptom: Symptom, params: Params, log: str, renderer: Renderer) -> Failure:
@@ -70,7 +73,7 @@ def diagnose(symptom: Symptom, params: Params, log: str, renderer: Renderer) -> 
     stage, exit_code = symptom.stage, symptom.exit_code
     lines = log.rpartition(_RECOVERED)[2].splitlines()
     text = "\n".join(line for line in lines if not _NON_FATAL.search(line))
-    if _PORT_TAKEN in text:
+    if PORT_TAKEN in text:
         cause = "another program took the port"
         return Failure(status=Status.CRASHED, cause=cause, blame=Blame.OUTSIDE)
     gpus = renderer.space.gpus_of(params)
@@ -111,6 +114,12 @@ def _unsupported(log: str, params: Params, renderer: Renderer) -> Failure | None
         return Failure(status=Status.UNSUPPORTED, cause=found[0].strip(), refused=refused)
     if found := re.search(r"unknown model architecture.*", log):
         return Failure(status=Status.UNSUPPORTED, cause=found[0].strip())
+    if (found := _UNKNOWN_TYPE.search(log)) and int(found[1]) in _IK_TYPES:
+        return Failure(
+            status=Status.UNSUPPORTED,
+            cause=f"the model has tensors of type {found[1]}, which only ik_llama.cpp can load",
+            remedy="Give --server a build of ik_llama.cpp, or use another quantization.",
+        )
     return None
 
 

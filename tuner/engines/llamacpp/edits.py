@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from tuner.engines.base import Model
-from tuner.engines.llamacpp.flags import SERVING, is_tuned
+from tuner.engines.llamacpp.flags import MAINLINE, SERVING, Dialect, is_tuned
 from tuner.engines.llamacpp.knobs import KNOBS
 from tuner.engines.llamacpp.model import GgufModel
 from tuner.engines.llamacpp.presets import CUMULATIVE
@@ -13,8 +13,6 @@ from tuner.launches.flags import Flag, Options, split_flags
 _STATED = {"--ctx-size", "--parallel", "--kv-unified", "--fit", "--device", "--main-gpu", "--rpc"}
 _STATED |= {"--embedding", "--reranking"}
 """The flags besides the knobs that FINAL decides."""
-_WITHOUT_EFFECT = {"--fit-target", "--fit-ctx", "--kv-unified-per-slot"}
-"""The flags that change nothing once the context and the placement are stated."""
 _DEFAULTS = {"--spec-type": "none", "--flash-attn": "auto", "--main-gpu": "0"}
 """The defaults that the help does not give in a form that the server takes."""
 
@@ -27,6 +25,7 @@ def flag_change(
     own_knobs: Collection[str],
     model: Model,
     options: Options,
+    dialect: Dialect = MAINLINE,
 ) -> tuple[FlagChange, list[str]]:
     """Return the change to the tuned flags, and the names of any other flags that differ.
 
@@ -42,9 +41,11 @@ def flag_change(
         flag = (new.get(key) or old[key])[0]
         if _meaning(old.get(key, []), model) == _meaning(new.get(key, []), model):
             continue
-        is_decided = flag.spellings & {*_STATED, *own_knobs} or is_tuned(flag.name, options)
+        is_decided = flag.spellings & {*_STATED, *own_knobs} or is_tuned(
+            flag.name, options, dialect
+        )
         if flag.option and not is_decided:
-            is_own = flag.spellings & (SERVING.unit_owned | _WITHOUT_EFFECT)
+            is_own = flag.spellings & (SERVING.unit_owned | dialect.without_effect)
             others += [] if is_own else [flag.name]
         elif key in new:
             change.set.extend(new[key])

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tuner.engines.base import HOST
-from tuner.engines.llamacpp.build import list_devices, parse_help, sibling_tool
+from tuner.engines.llamacpp.build import list_devices, parse_help
 from tuner.engines.llamacpp.command import Renderer
 from tuner.engines.llamacpp.environment import trial_environment
 from tuner.engines.llamacpp.flags import parse_flags
@@ -49,10 +49,10 @@ class DeviceEstimate(NamedTuple):
 class FitTool:
     """The llama-fit-params beside a job's server. If it is missing or fails, answers are None."""
 
-    def __init__(self, renderer: Renderer, listener: Listener) -> None:
+    def __init__(self, renderer: Renderer, command: Sequence[str], listener: Listener) -> None:
         self._renderer = renderer
         self._listener = listener
-        self._command = tuple(sibling_tool(renderer.build, "fit-params") or ())
+        self._command = tuple(command)
         self._answers: dict[object, str] = {}
         self._has_warned = False
 

@@ -3,6 +3,8 @@
 import contextlib
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from tuner.engines.base import AFTER_DASHES, IN_BASELINE, FixedFlags, LaunchFacts
@@ -15,7 +17,7 @@ from tuner.launches.command import Command
 from tuner.launches.flags import Flag, Option, Options, ServingFlags, split_flags, words_of_flags
 from tuner.progress import Listener
 from tuner.records import Value
-from tuner.space.knobs import AUTO, Knob, Knobs, KnobSpec, parse_switch
+from tuner.space.knobs import AUTO, Knob, Knobs, KnobSpec, KnobTable, parse_switch
 from tuner.units import parse_endpoints
 
 SERVING = ServingFlags(
@@ -55,7 +57,7 @@ SERVING = ServingFlags(
 )
 
 _MODEL_REMEDY = "Give the model's path to --model, before the --."
-OWNED = {
+_OWNED = {
     "--model": _MODEL_REMEDY,
     "--hf-repo": _MODEL_REMEDY,
     "--model-url": _MODEL_REMEDY,
@@ -78,13 +80,10 @@ OWNED = {
     "--version": "Remove it.",
     "--list-devices": "Remove it.",
 }
-"""The flags that tune sets itself or cannot allow, each with the remedy to show the user."""
 OFF_FOR_ON = {"true": "false", "on": "off", "1": "0", "enabled": "disabled"}
 """The words that llama.cpp takes for on and for off, in flags, variables and presets alike."""
 _REDUNDANT_FLAGS = {*(("--fit", off) for off in OFF_FOR_ON.values()), ("--main-gpu", "0")}
 _DRAFT_FLAGS = {"--model-draft", "-devd", "-ngld"}
-_VALUED_KNOBS = {flag: knob for knob in KNOBS.specs.values() for flag in knob.flags}
-_SWITCH_KNOBS = {flag: knob for knob in KNOBS.shorthands.values() for flag in knob.flags}
 _DEFAULT_SLOTS = 4
 _FLAG_PREFIXES = ("LLAMA_ARG_", "LLAMA_LOG_")
 _SECRET = "it is a secret, so add it again when you serve"
@@ -97,21 +96,59 @@ _ROUTER_SETTINGS = {
 _FITTED = "what it would choose is worked out once, and stated as flags"
 
 
+@dataclass(frozen=True)
+class Dialect:
+    """What the flags of llama.cpp, or of a fork of it, mean to tune."""
+
+    knobs: KnobTable
+    owned: Mapping[str, str]
+    """The flags that tune sets itself or cannot allow, each with the remedy to show the user."""
+    without_effect: frozenset[str]
+    """The flags that change nothing once the context and the placement are stated."""
+    never_searched: Mapping[str, str] = field(default_factory=dict)
+    """The flags that every trial may have and no search space may vary, each with the remedy."""
+
+    @cached_property
+    def valued(self) -> dict[str, KnobSpec]:
+        """The knobs, by each of their flags."""
+        return {flag: knob for knob in self.knobs.specs.values() for flag in knob.flags}
+
+    @cached_property
+    def switches(self) -> dict[str, KnobSpec]:
+        """The switches that stand for a knob's value, by each of their flags."""
+        return {flag: knob for knob in self.knobs.shorthands.values() for flag in knob.flags}
+
+    def arity(self, flag: str, following: Sequence[str]) -> int | None:
+        """Return how many values a knob's flag takes, or None if the flag is not a knob's."""
+        if flag in KNOBS.specs["flashAttn"].flags:  # Bare on old builds, with a value on new ones.
+            return 1 if following and not re.match(r"-\D", following[0]) else 0
+        if flag in self.valued:
+            return 0 if self.valued[flag].is_switch else 1
+        return 0 if flag in self.switches else None
+
+
+MAINLINE = Dialect(KNOBS, _OWNED, frozenset({"--fit-target", "--fit-ctx", "--kv-unified-per-slot"}))
+
+
 def sort_fixed_flags(
-    words: Sequence[str], options: Options, listener: Listener, where: str = AFTER_DASHES
+    words: Sequence[str],
+    options: Options,
+    listener: Listener,
+    where: str = AFTER_DASHES,
+    dialect: Dialect = MAINLINE,
 ) -> FixedFlags:
-    """Sort a user's flags by what tune does with them. Raise BadInput for those in OWNED.
+    """Sort a user's flags by what tune does with them. Raise BadInput for those that it owns.
 
     `where` says where the flags were written, for an error.
     """
     fixed = FixedFlags()
-    for given in parse_flags(words, options, where):
+    for given in parse_flags(words, options, where, dialect):
         flag, values, spellings = given.name, given.values, given.spellings
-        _check_value(given, where)
+        _check_value(given, where, dialect)
         if SERVING.port in spellings and not values[0].isdecimal():
             fixed.dropped[flag] = "its value is no number, so the server would not start with it"
             listener.warn(f"{flag} {where} is left out: {fixed.dropped[flag]}.")
-        elif knob := _VALUED_KNOBS.get(flag) or _SWITCH_KNOBS.get(flag):
+        elif knob := dialect.valued.get(flag) or dialect.switches.get(flag):
             _pin(fixed.pins, knob, flag, values[0] if values else "on", where)
         elif "--model-draft" in spellings:
             fixed.draft = Path(values[0])
@@ -125,8 +162,8 @@ def sort_fixed_flags(
             fixed.serving_flags += [flag, *_absolute_paths(values, options[flag])]
         elif (options[flag].flags[-1], *values) in _REDUNDANT_FLAGS:
             continue
-        elif owned := spellings & OWNED.keys():
-            raise BadInput(f"{flag} cannot follow --.", OWNED[min(owned)])
+        elif owned := spellings & dialect.owned.keys():
+            raise BadInput(f"{flag} cannot follow --.", dialect.owned[min(owned)])
         else:
             _check_file(options[flag], values, where)
             fixed.flags += [flag, *_absolute_paths(values, options[flag])]
@@ -137,31 +174,38 @@ def sort_fixed_flags(
     return fixed
 
 
-def is_tuned(flag: str, options: Options) -> bool:
+def fit_off(options: Options) -> list[str]:
+    """Return the flags that keep the server from placing the model itself. A bare switch is off."""
+    return ["--fit", "off"] if "--fit" in options and options["--fit"].arity else []
+
+
+def is_tuned(flag: str, options: Options, dialect: Dialect = MAINLINE) -> bool:
     """Return True if any search may add, change or remove the flag."""
-    if flag in _VALUED_KNOBS:
-        return not _VALUED_KNOBS[flag].is_users
+    if flag in dialect.valued:
+        return not dialect.valued[flag].is_users
     spellings = options[flag].flags if flag in options else ()
-    return flag in _SWITCH_KNOBS or not _DRAFT_FLAGS.isdisjoint(spellings)
+    return flag in dialect.switches or not _DRAFT_FLAGS.isdisjoint(spellings)
 
 
 def is_switch_knob(flag: str) -> bool:
     """Return True for a knob's flag that takes no value, whether or not this build has it."""
-    return _knob_arity(flag, ["value"]) == 0
+    return MAINLINE.arity(flag, ["value"]) == 0
 
 
-def is_decided_by_final(flag: str, options: Options) -> bool:
+def is_decided_by_final(flag: str, options: Options, dialect: Dialect = MAINLINE) -> bool:
     """Return True for a flag that tune sets or searches, so that its absence was measured too."""
     spellings = options[flag].flags
-    return any(each in OWNED or is_tuned(each, options) for each in spellings)
+    return any(each in dialect.owned or is_tuned(each, options, dialect) for each in spellings)
 
 
-def parse_flags(words: Sequence[str], options: Options, where: str = AFTER_DASHES) -> list[Flag]:
+def parse_flags(
+    words: Sequence[str], options: Options, where: str = AFTER_DASHES, dialect: Dialect = MAINLINE
+) -> list[Flag]:
     """Split words into flags, and raise BadInput unless each is known and has its values.
 
     A knob's flag is known even if this build lacks it, since tune can spell it another way.
     """
-    flags = split_flags(words, options, _knob_arity)
+    flags = split_flags(words, options, dialect.arity)
     for flag in flags:
         if flag.name and flag.arity is None:
             raise BadInput(
@@ -180,17 +224,17 @@ def parse_flags(words: Sequence[str], options: Options, where: str = AFTER_DASHE
     return flags
 
 
-def _check_value(flag: Flag, where: str) -> None:
-    if _has_foreign_value(flag):
+def _check_value(flag: Flag, where: str, dialect: Dialect) -> None:
+    if _has_foreign_value(flag, dialect):
         offered = flag.option.choices if flag.option else []
         remedy = f"This build offers {', '.join(offered)}." if offered else "Correct the value."
         cause = f"{flag.name} {where} cannot be {flag.values[0]!r}."
         raise BadInput(cause, did_you_mean(flag.values[0], offered) + remedy)
 
 
-def _has_foreign_value(flag: Flag) -> bool:
+def _has_foreign_value(flag: Flag, dialect: Dialect) -> bool:
     """Return True if a flag's value is one that neither this build nor tune knows, as a fork's."""
-    option, knob = flag.option, _VALUED_KNOBS.get(flag.name)
+    option, knob = flag.option, dialect.valued.get(flag.name)
     if not (option and len(flag.values) == 1):
         return False
     if knob and knob.choices:
@@ -198,15 +242,6 @@ def _has_foreign_value(flag: Flag) -> bool:
             parts = str(knob.parse(flag.values[0])).split(",")
             return not {*knob.choices, *option.choices, AUTO}.issuperset(parts)
     return "allowed values:" in option.text and flag.values[0] not in option.choices
-
-
-def _knob_arity(flag: str, following: Sequence[str]) -> int | None:
-    """Return how many values a knob's flag takes, or None if the flag is not a knob's."""
-    if flag in KNOBS.specs["flashAttn"].flags:  # Bare on old builds, with a value on new ones.
-        return 1 if following and not re.match(r"-\D", following[0]) else 0
-    if flag in _VALUED_KNOBS:
-        return 0 if _VALUED_KNOBS[flag].is_switch else 1
-    return 0 if flag in _SWITCH_KNOBS else None
 
 
 def _pin(pins: Knobs, knob: KnobSpec, flag: str, text: str, where: str) -> None:
@@ -247,7 +282,9 @@ def _absolute_paths(values: list[str], option: Option) -> list[str]:
     return [str(Path(v).absolute()) if v and Path(v).exists() else v for v in values]
 
 
-def read_baseline(command: Command, options: Options, loaded: str | None = None) -> LaunchFacts:
+def read_baseline(
+    command: Command, options: Options, loaded: str | None = None, dialect: Dialect = MAINLINE
+) -> LaunchFacts:
     """Return what the flags and LLAMA_ARG_ variables of the user's command say about the job.
 
     `loaded` is the model file that the command's server has reported, which needs no looking up.
@@ -262,18 +299,18 @@ def read_baseline(command: Command, options: Options, loaded: str | None = None)
         if not loaded:
             raise
         words += ["-m", loaded]
-    given = split_flags(words, options, _knob_arity)
+    given = split_flags(words, options, dialect.arity)
     # An upgrade may have removed a flag. That fails the baseline, but its other flags still count.
     unknown = [each for each in given if each.name and each.arity is None]
     baseline.unknown = [each.words[0].partition("=")[0] for each in unknown]
-    foreign = [each for each in given if _has_foreign_value(each)]
+    foreign = [each for each in given if _has_foreign_value(each, dialect)]
     baseline.unknown += [f"{each.name} {each.values[0]}" for each in foreign]
     unknown += foreign
     baseline.words = words_of_flags(unknown)
     known = words_of_flags(flag for flag in given if flag not in unknown)
-    for each in parse_flags(known, options, IN_BASELINE):
-        values = _as_counted(each) or _on_this_machine(each, command)
-        if owned := each.spellings & OWNED.keys():
+    for each in parse_flags(known, options, IN_BASELINE, dialect):
+        values = _as_counted(each, dialect) or _on_this_machine(each, command)
+        if owned := each.spellings & dialect.owned.keys():
             _read_owned_flag(baseline, min(owned), each, values)
         else:
             baseline.flags += [each.name, *values]
@@ -299,12 +336,12 @@ def is_router(command: Command) -> bool:
     return not named.isdisjoint(_ROUTER_SETTINGS)
 
 
-def _as_counted(flag: Flag) -> list[str]:
+def _as_counted(flag: Flag, dialect: Dialect) -> list[str]:
     """Return a knob's number as the server reads it, which is up to its first other character.
 
     99,99, written for two GPUs, is 99. Raise BadInput for 2k, which cannot mean 2.
     """
-    is_number = flag.name in _VALUED_KNOBS and flag.option and flag.option.placeholder == "N"
+    is_number = flag.name in dialect.valued and flag.option and flag.option.placeholder == "N"
     if not (is_number and (match := re.fullmatch(r"(\d+)(,\1)+|\d+[kK]", "".join(flag.values)))):
         return []
     return [str(_parse_int(flag.name, match[1] or match[0], least=0))]

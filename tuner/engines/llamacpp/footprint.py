@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import accumulate, pairwise
 
+from tuner.engines.llamacpp.rules import layer_counts
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -122,6 +124,14 @@ class Footprint:
         total = len(self.layers)
         end = total if self.output_first or ngl >= total else total - 1
         return range(max(0, end - ngl), end)
+
+    def counts_for(self, ngl: int, shares: tuple[float, ...]) -> tuple[int, ...]:
+        """Return the number of layers that a tensor split puts on each GPU."""
+        return layer_counts(len(self.layers) - 1, ngl, shares)
+
+    def shares_for(self, ngl: int, counts: tuple[int, ...]) -> tuple[float, ...]:
+        """Return a tensor split that puts this many layers on each GPU."""
+        return counts
 
     def held_mib(self, span: range, n_cpu_ffn: int) -> float:
         """Return the size of the layers in `span`, less what `n_cpu_ffn` moves to the CPU."""

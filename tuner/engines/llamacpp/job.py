@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import ClassVar
 
 from tuner.engines.base import Buffers, EngineJob, Plan, Symptom
 from tuner.engines.llamacpp import rpc
@@ -20,11 +21,10 @@ from tuner.engines.llamacpp.command import Renderer
 from tuner.engines.llamacpp.diagnosis import diagnose
 from tuner.engines.llamacpp.drafts import DraftFiles, check_needs_no_file
 from tuner.engines.llamacpp.environment import trial_environment
-from tuner.engines.llamacpp.flags import SERVING
+from tuner.engines.llamacpp.flags import MAINLINE, SERVING, Dialect
 from tuner.engines.llamacpp.knobs import (
     ALL_LAYERS,
     FITTED_LABEL,
-    KNOBS,
     VARIABLES,
     traits,
     variable_values,
@@ -55,6 +55,7 @@ _CACHE_LAYOUT = ("ctk", "ctv", "flashAttn", "swaFull")
 class LlamaJob(EngineJob):
     """One GGUF model on one build of llama-server."""
 
+    dialect: ClassVar[Dialect] = MAINLINE
     model: GgufModel
     _traits: dict[object, Traits] = field(default_factory=dict, init=False)
     """The search asks for those of every candidate, several times for each choice."""
@@ -186,7 +187,8 @@ class LlamaJob(EngineJob):
             ctx=self.spec.ctx,
             layers=self.model.layers,
             has_experts=self.model.has_experts,
-            build_defaults=build_defaults(options, threads) | variable_values(launch.env),
+            build_defaults=build_defaults(options, threads, self.dialect.knobs)
+            | variable_values(launch.env),
             drafters=offered_drafters(options, self.draft.kinds),
             room_mib=self.limits.budgets_mib(),
             has_kv_cache=not is_encoder(self.model),
@@ -208,15 +210,16 @@ class LlamaJob(EngineJob):
 
     @cached_property
     def _usable_knobs(self) -> Knobs:
+        table, options = self.dialect.knobs, self.build.options
         useful = offered_knobs(
-            self.knobs, self._context, self.build.options, self._unusable_variables()
+            self.knobs, self._context, options, self._unusable_variables(), table
         )
         for name, knob in self.knobs.items():
             if name not in useful and not knob.from_preset:
-                flag = next(iter(KNOBS.specs[name].flags), name)
+                flag = next(iter(table.specs[name].flags), name)
                 self.listener.warn(
                     f"{flag} has no effect with this model and hardware, so it is dropped."
                 )
         if "specType" in useful and not self.draft.by_kind:
             check_needs_no_file(useful["specType"])
-        return adapt_knobs(useful, self.build.options, self.manifest.launch.flags, self.listener)
+        return adapt_knobs(useful, options, self.manifest.launch.flags, self.listener, self.dialect)

@@ -51,7 +51,7 @@ _MANY_CORES = 16
 """From this many cores up, even a quarter of them may saturate the memory."""
 
 
-def _count(least: int) -> Callable[[str], Value]:
+def count(least: int) -> Callable[[str], Value]:
     def parse(text: str) -> Value:
         if (number := parse_count(text)) < least:
             raise ValueError(f"{number} is below the least allowed, {least}")
@@ -60,12 +60,12 @@ def _count(least: int) -> Callable[[str], Value]:
     return parse
 
 
-def _or_auto(parse: Callable[[str], Value]) -> Callable[[str], Value]:
+def or_auto(parse: Callable[[str], Value]) -> Callable[[str], Value]:
     return lambda text: AUTO if text.lower() == AUTO else parse(text)
 
 
 def _layers(text: str) -> Value:
-    return ALL_LAYERS if text.lower() in ("all", "-1", "-2") else _count(0)(text)
+    return ALL_LAYERS if text.lower() in ("all", "-1", "-2") else count(0)(text)
 
 
 def _fraction(text: str) -> Value:
@@ -164,7 +164,7 @@ def _gpu_subsets(context: SpaceContext) -> list[Value | None]:
     """Return the GPU lists to try: fewer GPUs, and cards that differ in reverse order."""
     gpus = context.gpus
     largest_first = sorted(gpus, key=lambda gpu: -context.room_gib(gpu))
-    subsets = [largest_first[:count] for count in (1, 2, 4, len(gpus) - 1) if count < len(gpus)]
+    subsets = [largest_first[:size] for size in (1, 2, 4, len(gpus) - 1) if size < len(gpus)]
     kinds = dict.fromkeys(gpu.device.description for gpu in gpus)
     if len(kinds) > 1:
         subsets += [[gpu for gpu in gpus if gpu.device.description == kind] for kind in kinds]
@@ -226,11 +226,11 @@ def _has_vulkan_card(context: SpaceContext) -> bool:
     return any(gpu.device.backend == "Vulkan" and not gpu.unified for gpu in context.gpus)
 
 
-def _trying(name: str, *values: Value) -> Callable[[SpaceContext], list[Value | None]]:
+def trying(name: str, *values: Value) -> Callable[[SpaceContext], list[Value | None]]:
     return lambda context: _besides_default(name, values, context)
 
 
-def _switch(name: str, flags: tuple[str, ...], on: Value, off: Value) -> KnobSpec:
+def shorthand(name: str, flags: tuple[str, ...], on: Value, off: Value) -> KnobSpec:
     """Return an on/off option that stands for two values of the knob `name`."""
     return KnobSpec(name, flags, lambda text: on if parse_switch(text) else off)
 
@@ -238,15 +238,15 @@ def _switch(name: str, flags: tuple[str, ...], on: Value, off: Value) -> KnobSpe
 # The order of the rows is the order of the flags in a command.
 # fmt: off
 _ROWS = (
-    KnobSpec("t", ("-t", "--threads"), _or_auto(_count(-1)), automatic=_decode_threads,
+    KnobSpec("t", ("-t", "--threads"), or_auto(count(-1)), automatic=_decode_threads,
              prior=effects.decode_threads),
-    KnobSpec("tb", ("-tb", "--threads-batch"), _or_auto(_count(-1)), synonyms=("batchThreads",),
+    KnobSpec("tb", ("-tb", "--threads-batch"), or_auto(count(-1)), synonyms=("batchThreads",),
              automatic=_batch_threads, prior=effects.batch_threads),
     KnobSpec("numa", ("--numa",), str.lower, _NUMA_MODES, offered=_has_numa_to_choose,
              prior=Prior(cpu=(0, 0.2), cpu_prefill=(0, 0.2), depends_on={"t": 0.05})),
-    KnobSpec("ub", ("-ub", "--ubatch-size"), _count(1), synonyms=("ubatch",), default=512,
+    KnobSpec("ub", ("-ub", "--ubatch-size"), count(1), synonyms=("ubatch",), default=512,
              affects={"memory"}, prior=Prior(decode=(0, 0.003), prefill=(0, 0.12))),
-    KnobSpec("b", ("-b", "--batch-size"), _count(1), synonyms=("batch",), default=2048,
+    KnobSpec("b", ("-b", "--batch-size"), count(1), synonyms=("batch",), default=2048,
              affects={"memory"}),
     KnobSpec("flashAttn", ("-fa", "--flash-attn"), _flash_attention, synonyms=("flashAttention",),
              affects={"memory"}, prior=effects.flash_attention),
@@ -254,23 +254,23 @@ _ROWS = (
              applies=_has_kv_cache, affects={"memory"}, prior=effects.cache_type),
     KnobSpec("ctv", ("-ctv", "--cache-type-v"), str.lower, tuple(KV_BITS), default="f16",
              applies=_has_kv_cache, affects={"memory"}, prior=effects.cache_type),
-    KnobSpec("devices", (), _or_auto(_gpu_numbers), is_list=True, applies=_several_gpus,
+    KnobSpec("devices", (), or_auto(_gpu_numbers), is_list=True, applies=_several_gpus,
              automatic=_gpu_subsets, affects={"memory"},
              prior=Prior(gpu=(0, 0.015), prefill=(0, 0.15))),
     KnobSpec("splitMode", ("-sm", "--split-mode"), str.lower, _SPLIT_MODES, default="layer",
              applies=_several_gpus, affects={"memory"}, prior=effects.split_mode),
-    KnobSpec("tensorSplit", ("-ts", "--tensor-split"), _or_auto(_shares), is_list=True,
+    KnobSpec("tensorSplit", ("-ts", "--tensor-split"), or_auto(_shares), is_list=True,
              applies=_several_gpus, automatic=_splits, affects={"placement"}),
-    KnobSpec("ngl", ("-ngl", "--gpu-layers", "--n-gpu-layers"), _or_auto(_layers),
+    KnobSpec("ngl", ("-ngl", "--gpu-layers", "--n-gpu-layers"), or_auto(_layers),
              applies=lambda context: bool(context.gpus), affects={"placement"}),
     KnobSpec("overrideTensor", ("-ot", "--override-tensor"), str, affects={"memory"},
              prior=Prior(decode=(0, 0.005), prefill=(0, 0.15))),
-    KnobSpec("nCpuMoe", ("--n-cpu-moe", "-ncmoe"), _or_auto(_count(0)), default=0,
+    KnobSpec("nCpuMoe", ("--n-cpu-moe", "-ncmoe"), or_auto(count(0)), default=0,
              applies=_experts_and_a_gpu, affects={"placement"}),
-    KnobSpec("nCpuFfn", ("--n-cpu-ffn", "-ncffn"), _or_auto(_count(0)), default=0,
+    KnobSpec("nCpuFfn", ("--n-cpu-ffn", "-ncffn"), or_auto(count(0)), default=0,
              applies=lambda context: bool(context.gpus) and not context.has_experts,
              affects={"placement"}),
-    KnobSpec("moeCacheMib", ("--moe-cache-mib",), _or_auto(_count(0)), default=0,
+    KnobSpec("moeCacheMib", ("--moe-cache-mib",), or_auto(count(0)), default=0,
              applies=_experts_and_a_gpu, automatic=_expert_caches, affects={"memory", "text"},
              prior=Prior(cpu=(0, 0.15), prefill=(0, 0.1))),
     KnobSpec("moeCacheCpuShare", ("--moe-cache-cpu-share",), _share, default=0,
@@ -283,68 +283,74 @@ _ROWS = (
     KnobSpec("specType", ("--spec-type",), str.lower, _SPEC_TYPES, applies=_generates,
              automatic=lambda context: [None, *context.drafters], affects={"memory", "text"},
              prior=effects.drafter),
-    KnobSpec("draftMax", ("--spec-draft-n-max", "--draft-max", "--draft-n"), _or_auto(_count(1)),
+    KnobSpec("draftMax", ("--spec-draft-n-max", "--draft-max", "--draft-n"), or_auto(count(1)),
              applies=_generates, offered=_drafts_with_a_model, automatic=_draft_lengths,
              affects={"memory"}, prior=effects.draft_length),
-    KnobSpec("draftPMin", ("--spec-draft-p-min", "--draft-p-min"), _or_auto(_share),
+    KnobSpec("draftPMin", ("--spec-draft-p-min", "--draft-p-min"), or_auto(_share),
              applies=_generates, offered=_drafts_with_a_model,
-             automatic=_trying("draftPMin", 0, 0.5, 0.75), prior=Prior(decode=(0, 0.04))),
+             automatic=trying("draftPMin", 0, 0.5, 0.75), prior=Prior(decode=(0, 0.04))),
     # Weights that are not mapped reach the GPU faster, when a prompt needs those on the CPU.
     KnobSpec("loadMode", ("--load-mode", "-lm"), str.lower, _LOAD_MODES, default=AUTO,
              affects={"memory"}, prior=Prior(cpu=(0, 0.01), copies=(0.2, 0.2), prefill=(0, 0.02))),
-    KnobSpec("cacheRam", ("--cache-ram", "-cram"), _or_auto(_count(-1)),
-             offered=lambda context: context.has_prefix, automatic=_trying("cacheRam", 0, 8192),
+    KnobSpec("cacheRam", ("--cache-ram", "-cram"), or_auto(count(-1)),
+             offered=lambda context: context.has_prefix, automatic=trying("cacheRam", 0, 8192),
              affects={"memory"}, is_users=True, prior=effects.prompt_cache),
     KnobSpec("ctxCheckpoints", ("--ctx-checkpoints", "-ctxcp", "--swa-checkpoints"),
-             _or_auto(_count(0)), automatic=_trying("ctxCheckpoints", 4, 32), affects={"memory"},
+             or_auto(count(0)), automatic=trying("ctxCheckpoints", 4, 32), affects={"memory"},
              offered=lambda context: context.has_prefix and context.needs_checkpoints,
              is_users=True, prior=Prior(prefill=(0, 0.05))),
     KnobSpec("swaFull", ("--swa-full",), parse_switch, default=False, affects={"memory"},
              offered=lambda context: context.has_prefix and context.has_window,
              is_users=True, prior=Prior(decode=(-0.03, 0.05), prefill=(0.05, 0.2))),
     KnobSpec("defragThold", ("--defrag-thold", "-dt"), _fraction),
-    KnobSpec("opOffloadMinBatch", (), _or_auto(_count(1)), variable="GGML_OP_OFFLOAD_MIN_BATCH",
+    KnobSpec("opOffloadMinBatch", (), or_auto(count(1)), variable="GGML_OP_OFFLOAD_MIN_BATCH",
              default=32, offered=_has_local_gpu, affects={"memory"},
-             automatic=_trying("opOffloadMinBatch", 32, 128, 512),
+             automatic=trying("opOffloadMinBatch", 32, 128, 512),
              prior=Prior(copies=(0, 0.02))),
     # rocBLAS chooses by the GPU's architecture, so the default can be either value.
-    KnobSpec("hipblaslt", (), _or_auto(_one_or_zero), variable="ROCBLAS_USE_HIPBLASLT",
-             offered=_on("ROCm"), automatic=_trying("hipblaslt", 1, 0),
+    KnobSpec("hipblaslt", (), or_auto(_one_or_zero), variable="ROCBLAS_USE_HIPBLASLT",
+             offered=_on("ROCm"), automatic=trying("hipblaslt", 1, 0),
              prior=Prior(gpu=(0, 0.01), prefill=(0.1, 0.4))),
-    KnobSpec("cudaGraphOpt", (), _or_auto(_one_or_zero), variable="GGML_CUDA_GRAPH_OPT",
-             default=0, offered=_on("CUDA"), automatic=_trying("cudaGraphOpt", 1, 0),
+    KnobSpec("cudaGraphOpt", (), or_auto(_one_or_zero), variable="GGML_CUDA_GRAPH_OPT",
+             default=0, offered=_on("CUDA"), automatic=trying("cudaGraphOpt", 1, 0),
              prior=Prior(gpu=(0.005, 0.02))),
-    KnobSpec("cudaLaunchQueues", (), _or_auto(_queue_scale), variable="CUDA_SCALE_LAUNCH_QUEUES",
-             offered=_on("CUDA", gpus=2), automatic=_trying("cudaLaunchQueues", "4x"),
+    KnobSpec("cudaLaunchQueues", (), or_auto(_queue_scale), variable="CUDA_SCALE_LAUNCH_QUEUES",
+             offered=_on("CUDA", gpus=2), automatic=trying("cudaLaunchQueues", "4x"),
              prior=Prior(gpu=(0, 0.003), prefill=(0.05, 0.1))),
-    KnobSpec("vkGraphicsQueue", (), _or_auto(_presence), variable="GGML_VK_ALLOW_GRAPHICS_QUEUE",
-             offered=_on("Vulkan"), automatic=_trying("vkGraphicsQueue", 1), prior=_VULKAN),
-    KnobSpec("vkDisableMmvq", (), _or_auto(_presence), variable="GGML_VK_DISABLE_MMVQ",
-             offered=_on("Vulkan"), automatic=_trying("vkDisableMmvq", 1), prior=_VULKAN),
-    KnobSpec("vkForceMmvq", (), _or_auto(_presence), variable="GGML_VK_FORCE_MMVQ",
-             offered=_on("Vulkan"), automatic=_trying("vkForceMmvq", 1), prior=_VULKAN),
-    KnobSpec("vkNoHostVisible", (), _or_auto(_presence),
+    KnobSpec("vkGraphicsQueue", (), or_auto(_presence), variable="GGML_VK_ALLOW_GRAPHICS_QUEUE",
+             offered=_on("Vulkan"), automatic=trying("vkGraphicsQueue", 1), prior=_VULKAN),
+    KnobSpec("vkDisableMmvq", (), or_auto(_presence), variable="GGML_VK_DISABLE_MMVQ",
+             offered=_on("Vulkan"), automatic=trying("vkDisableMmvq", 1), prior=_VULKAN),
+    KnobSpec("vkForceMmvq", (), or_auto(_presence), variable="GGML_VK_FORCE_MMVQ",
+             offered=_on("Vulkan"), automatic=trying("vkForceMmvq", 1), prior=_VULKAN),
+    KnobSpec("vkNoHostVisible", (), or_auto(_presence),
              variable="GGML_VK_DISABLE_HOST_VISIBLE_VIDMEM",
-             offered=_has_vulkan_card, automatic=_trying("vkNoHostVisible", 1), prior=_VULKAN),
+             offered=_has_vulkan_card, automatic=trying("vkNoHostVisible", 1), prior=_VULKAN),
 )
 # fmt: on
 KNOBS = KnobTable(
     specs={row.name: row for row in _ROWS},
     shorthands={
-        "noMmap": _switch("loadMode", ("--no-mmap",), "none", AUTO),
-        "mmap": _switch("loadMode", ("--mmap",), AUTO, "none"),
-        "mlock": _switch("loadMode", ("--mlock",), "mmap+mlock", AUTO),
-        "directIo": _switch("loadMode", ("--direct-io", "-dio"), "dio", AUTO),
-        "cpuMoe": _switch("nCpuMoe", ("--cpu-moe", "-cmoe"), ALL_LAYERS, 0),
-        "opOffload": _switch("noOpOffload", ("--op-offload",), False, True),
+        "noMmap": shorthand("loadMode", ("--no-mmap",), "none", AUTO),
+        "mmap": shorthand("loadMode", ("--mmap",), AUTO, "none"),
+        "mlock": shorthand("loadMode", ("--mlock",), "mmap+mlock", AUTO),
+        "directIo": shorthand("loadMode", ("--direct-io", "-dio"), "dio", AUTO),
+        "cpuMoe": shorthand("nCpuMoe", ("--cpu-moe", "-cmoe"), ALL_LAYERS, 0),
+        "opOffload": shorthand("noOpOffload", ("--op-offload",), False, True),
     },
 )
-DEFAULTS: Params = {row.name: row.default for row in _ROWS if row.default is not None}
 PLACEMENT_KNOBS = KNOBS.affecting("placement")
 """The knobs whose `auto` the planner solves for each candidate."""
 VARIABLES = {row.name: row.variable for row in _ROWS if row.variable}
 """The variable of each knob that sets one."""
 _TEXT_KNOBS = KNOBS.affecting("text")
+
+
+def defaults_of(table: KnobTable) -> Params:
+    return {name: row.default for name, row in table.specs.items() if row.default is not None}
+
+
+DEFAULTS = defaults_of(KNOBS)
 
 
 def variable_values(env: Mapping[str, str]) -> Params:
@@ -353,7 +359,9 @@ def variable_values(env: Mapping[str, str]) -> Params:
 
 
 def kv_bits(cache_type: Value) -> float:
-    return KV_BITS.get(str(cache_type), 8.0)
+    """Return a type's bits for each value. Every qN_0 adds a 16-bit scale to 32 values."""
+    plain = re.fullmatch(r"q(\d)_0", str(cache_type))
+    return int(plain[1]) + 0.5 if plain else KV_BITS.get(str(cache_type), 8.0)
 
 
 def kv_cache(point: Point) -> KvCache:
@@ -373,7 +381,7 @@ def traits(params: Params) -> Traits:
     if params.get("ngl", ALL_LAYERS) != ALL_LAYERS:
         offload["ngl"] = params["ngl"]
     # A quantized cache is the usual cause of drift, unless the experimental split is there too.
-    blamed = cache.is_quantized and params.get("splitMode") != "tensor"
+    blamed = cache.is_quantized and not splits_tensors(params)
     return Traits(
         kv_cache=cache,
         batch_tokens=int(params.get("ub", DEFAULTS["ub"])),
@@ -393,9 +401,16 @@ def uses_one_gpu(params: Params) -> bool:
     return params.get("splitMode") == "none"
 
 
-def departures(params: Mapping[str, object], label: str, cores: int) -> dict[str, str]:
+def splits_tensors(params: Mapping[str, object]) -> bool:
+    """Return True if the GPUs compute each layer together, each holding a part of its cache."""
+    return params.get("splitMode", "layer") not in ("none", "layer", "row")
+
+
+def departures(
+    params: Mapping[str, object], label: str, cores: int, table: KnobTable = KNOBS
+) -> dict[str, str]:
     """Return the knobs that are not at their defaults, for a report to compare trials by."""
-    usual = {k: v for k, v in DEFAULTS.items() if k not in VARIABLES} | {"t": cores}
+    usual = {k: v for k, v in defaults_of(table).items() if k not in VARIABLES} | {"t": cores}
     stated = {k: v for k, v in params.items() if v is not False and v not in (AUTO, usual.get(k))}
     if "loadMode" in stated:
         stated.pop("noMmap", None)

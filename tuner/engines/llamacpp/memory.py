@@ -10,6 +10,7 @@ from pathlib import Path
 from tuner.engines.base import HOST
 from tuner.engines.llamacpp import buffers, drafts, solver
 from tuner.engines.llamacpp.buffers import read_projector
+from tuner.engines.llamacpp.build import sibling_tool
 from tuner.engines.llamacpp.command import Renderer
 from tuner.engines.llamacpp.fit import (
     DEFAULT_MARGIN_MIB,
@@ -25,7 +26,7 @@ from tuner.engines.llamacpp.footprint import (
     gpu_usage_mib,
     host_usage_mib,
 )
-from tuner.engines.llamacpp.knobs import ALL_LAYERS, KNOBS, MTP, kv_bits, spec_types
+from tuner.engines.llamacpp.knobs import ALL_LAYERS, MTP, kv_bits, spec_types
 from tuner.engines.llamacpp.logs import device_of
 from tuner.engines.llamacpp.model import GgufModel, read_header
 from tuner.engines.llamacpp.pooling import embeds_each_token, is_encoder
@@ -41,7 +42,6 @@ NO_PIPELINE: Params = {"overrideTensor": "no-pipeline=CPU"}
 
 llama.cpp has no flag for that, but any tensor override prevents it.
 """
-_SIZING_KNOBS = ("ctx", *KNOBS.affecting("memory"))
 _LIMITS_OUTPUTS_FLAG = "--sse-ping-interval"
 """The sign that a build limits its outputs, where there is no llama-fit-params to ask.
 
@@ -88,10 +88,11 @@ class Memory:
         """Whether a trial may be using the GPUs. If so the tool, which opens them, must not run."""
         self.idle_fits: dict[bool, Params | None] = {}
         """The planner's cache of --fit placements from before any trial, by `as_baseline`."""
+        self.sizing_knobs = ("ctx", *renderer.space.table.affecting("memory"))
         self._model = model
         self._draft = draft
         self._renderer = renderer
-        self._tool = FitTool(renderer, listener)
+        self._tool = FitTool(renderer, self._fit_command(), listener)
         self._footprints: dict[object, Footprint] = {}
         self._fixed = {
             spelling: flag.values[0] if flag.values else flag.name
@@ -104,7 +105,7 @@ class Memory:
 
     def footprint(self, params: Params) -> Footprint:
         """Return a quick estimate, from the headers alone."""
-        key = tuple(params.get(name) for name in _SIZING_KNOBS)
+        key = tuple(params.get(name) for name in self.sizing_knobs)
         if key not in self._footprints:
             footprint = self._server_footprint(params, self._context(params))
             host_mib = footprint.host_mib + self._copies_mib(params)
@@ -115,7 +116,7 @@ class Memory:
         """Return the size of one conversation's cache, at the depth that is timed."""
         context = replace(self._context(params), tokens=self._renderer.spec.depth, slots=1)
         layers = range(self._model.layers - self._model.mtp_layers)
-        return sum(buffers.cache_mib(self._model, layer, context) for layer in layers)
+        return sum(self._cache_mib(self._model, layer, context) for layer in layers)
 
     def _copies_mib(self, params: Params) -> float:
         """Return the RAM that checkpoints and the prompt cache grow to under an agent's workload.
@@ -183,6 +184,12 @@ class Memory:
             # The GPUs are filled from the last, which is sized before a pipeline can form.
             uncounted_mib = self._uncounted_mib(params | NO_PIPELINE | placement)
         return placement
+
+    def _fit_command(self) -> list[str]:
+        return sibling_tool(self._renderer.build, "fit-params") or []
+
+    def _cache_mib(self, model: GgufModel, layer: int, context: buffers.Context) -> float:
+        return buffers.cache_mib(model, layer, context)
 
     @cached_property
     def _limits_outputs(self) -> bool:
@@ -358,7 +365,7 @@ class Memory:
     def _with_caches(
         self, footprint: Footprint, model: GgufModel, blocks: range, context: buffers.Context
     ) -> Footprint:
-        caches = {block: buffers.cache_mib(model, block, context) for block in blocks}
+        caches = {block: self._cache_mib(model, block, context) for block in blocks}
         if self._has_flag("--no-kv-offload", "-nkvo"):
             return replace(footprint, host_mib=footprint.host_mib + sum(caches.values()))
         layers = [

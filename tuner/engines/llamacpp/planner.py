@@ -8,7 +8,7 @@ from tuner.engines.base import HOST_RAM, Plan
 from tuner.engines.llamacpp import solver
 from tuner.engines.llamacpp.calibration import MemoryCalibration
 from tuner.engines.llamacpp.footprint import Layout, gpu_usage_mib, host_usage_mib
-from tuner.engines.llamacpp.knobs import ALL_LAYERS, KNOBS, PACKED, PLACEMENT_KNOBS
+from tuner.engines.llamacpp.knobs import ALL_LAYERS, PACKED, PLACEMENT_KNOBS
 from tuner.engines.llamacpp.memory import NO_PIPELINE, Memory
 from tuner.engines.llamacpp.rules import LlamaSpace, format_shares
 from tuner.gpu.memory import Limits
@@ -17,7 +17,6 @@ from tuner.space.knobs import AUTO
 
 _REFINEMENTS = 4
 _SOLVED_KNOBS = (*PLACEMENT_KNOBS, *NO_PIPELINE)
-_MEMORY_KNOBS = ("ctx", *KNOBS.affecting("memory"), *PLACEMENT_KNOBS)
 
 
 class LlamaPlanner:
@@ -29,6 +28,7 @@ class LlamaPlanner:
         self._space = space
         self._memory = memory
         self._limits = limits
+        self._memory_knobs = (*memory.sizing_knobs, *PLACEMENT_KNOBS)
         numbers = [gpu.number for gpu in space.context.gpus]
         self._calibration = MemoryCalibration(limits, numbers, list(history))
         self._solved: dict[object, Plan] = {}
@@ -36,7 +36,7 @@ class LlamaPlanner:
 
     def place(self, choices: Params, *, roughly: bool = False) -> Plan:
         """Return the placement that keeps the most on the GPUs, or else is closest to fitting."""
-        key = tuple(map(choices.get, _MEMORY_KNOBS))
+        key = tuple(map(choices.get, self._memory_knobs))
         if not (roughly and key in self._solved):
             self._solved[key] = self._best_placement(choices, roughly=roughly)
         plan = self._solved[key]
@@ -212,6 +212,7 @@ class LlamaPlanner:
             if params.get(name) == 0:
                 del params[name]
         if params.get("tensorSplit") in (AUTO, PACKED):
-            shares = layout.tensor_shares or layout.counts
+            footprint = self._memory.footprint(choices)
+            shares = layout.tensor_shares or footprint.shares_for(layout.ngl, layout.counts)
             params["tensorSplit"] = format_shares(shares if any(shares) else [1] * len(shares))
         return params

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import product
 
 from tuner.engines.base import Expectation, Plan, Planner
-from tuner.engines.llamacpp.knobs import DEFAULTS, KNOBS, PACKED, PLACEMENT_KNOBS, kv_bits, kv_cache
+from tuner.engines.llamacpp.knobs import DEFAULTS, PACKED, PLACEMENT_KNOBS, kv_bits, kv_cache
 from tuner.engines.llamacpp.rules import LlamaSpace, parse_shares
 from tuner.engines.llamacpp.speed import Speed
 from tuner.records import Candidate, Params, Status, Trial, Value
@@ -123,9 +123,9 @@ class LlamaPriors:
 
         The user's own flags stay, since one such as RoPE scaling changes the output on purpose.
         """
-        defaults = self._space.defaults
+        defaults, specs = self._space.defaults, self._space.table.specs
         point: dict[str, Value | None] = {
-            k: v for k, v in defaults.items() if k not in KNOBS.specs or k in _KEPT_IN_THE_REFERENCE
+            k: v for k, v in defaults.items() if k not in specs or k in _KEPT_IN_THE_REFERENCE
         }
         if "nCpuMoe" in defaults:
             point["nCpuMoe"] = AUTO

@@ -12,19 +12,21 @@ from tuner.engines.llamacpp.knobs import (
     PACKED,
     PLACEMENT_KNOBS,
     kv_bits,
+    splits_tensors,
     uses_one_gpu,
 )
 from tuner.errors import BadInput
 from tuner.records import Gpu, Params, Value
-from tuner.space.knobs import AUTO, Knob, Knobs, SpaceContext
+from tuner.space.knobs import AUTO, Knob, Knobs, KnobTable, SpaceContext
 from tuner.space.search_space import Conflict, SearchSpace
 
 
 class LlamaSpace(SearchSpace):
     """A search space under llama.cpp's rules."""
 
-    def __init__(self, knobs: Knobs, context: SpaceContext) -> None:
-        super().__init__(knobs, context, KNOBS)
+    def __init__(self, knobs: Knobs, context: SpaceContext, table: KnobTable = KNOBS) -> None:
+        self.table = table
+        super().__init__(knobs, context, table)
 
     def effect(self, params: Params) -> dict[str, object]:
         context = self.context
@@ -86,7 +88,7 @@ class LlamaSpace(SearchSpace):
 
     def _complete(self, params: Params) -> Conflict | None:
         self._complete_gpus(params)
-        for name in _idle_knobs(self.stated(params)):
+        for name in self._idle_knobs(self.stated(params)):
             if name in self.choices:
                 params.pop(name, None)
         if not self._complete_whole_input(params):
@@ -95,7 +97,7 @@ class LlamaSpace(SearchSpace):
         if not self._complete_batches(params):
             return ("ub", "b"), "ub must not exceed b"
         if not self._complete_attention(params):
-            knob = "splitMode" if params.get("splitMode") == "tensor" else "ctv"
+            knob = "splitMode" if splits_tensors(params) else "ctv"
             return (knob, "flashAttn"), f"{knob} {params[knob]} needs flashAttn on"
         shares, count = parse_shares(params.get("tensorSplit")), len(self.gpus_of(params))
         if shares and len(shares) != count:
@@ -107,13 +109,13 @@ class LlamaSpace(SearchSpace):
         if not self.context.gpus:
             return {"ngl": 0}
         names = ["tensorSplit", "ngl", *({"nCpuMoe"} & self.context.build_defaults.keys())]
-        return {name: AUTO for name in names if KNOBS.applies(name, self.context)}
+        return {name: AUTO for name in names if self.table.applies(name, self.context)}
 
     def _baseline(self) -> Params | None:
         theirs = self.context.settings.baseline or {}
         pinned = super().fixed_pins()
         params = self._always_stated()
-        params |= {k: v for k, v in theirs.items() if KNOBS.applies(k, self.context)}
+        params |= {k: v for k, v in theirs.items() if self.table.applies(k, self.context)}
         if any(theirs.get(name, AUTO) != AUTO for name in (*PLACEMENT_KNOBS, "overrideTensor")):
             # Once any of the placement is given, llama.cpp fits none of the rest.
             free = format_shares([max(1, gpu.device.free_mib) for gpu in self.context.gpus])
@@ -122,6 +124,19 @@ class LlamaSpace(SearchSpace):
         if "ub" in params and "ub" not in pinned:  # The server silently clamps ub to b.
             params["ub"] = min(int(params["ub"]), int(self.stated(params | pinned)["b"]))
         return self.normalize(params | pinned)
+
+    def _idle_knobs(self, stated: Params) -> Iterator[str]:
+        """Yield the knobs that the server does not read, given the values of the others."""
+        if "draft" not in str(stated.get("specType")):
+            yield from ("draftMax", "draftPMin")
+        if not stated.get("moeCacheMib"):
+            yield "moeCacheCpuShare"
+        if stated.get("noOpOffload"):
+            yield "opOffloadMinBatch"
+        if stated.get("splitMode") == "tensor":
+            yield "backendSampling"
+        if "vkDisableMmvq" in stated:
+            yield "vkForceMmvq"
 
     def _complete_gpus(self, params: Params) -> None:
         """Add the placement knobs that the GPUs need, and remove those that have no effect."""
@@ -159,7 +174,7 @@ class LlamaSpace(SearchSpace):
 
     def _complete_attention(self, params: Params) -> bool:
         """Turn flash attention on if the params need it. Return False if it cannot be on."""
-        if kv_bits(params.get("ctv", "f16")) >= 16 and params.get("splitMode") != "tensor":
+        if kv_bits(params.get("ctv", "f16")) >= 16 and not splits_tensors(params):
             return True
         if params.get("flashAttn") == "off" or "flashAttn" not in self.context.build_defaults:
             return False
@@ -190,20 +205,6 @@ class LlamaSpace(SearchSpace):
                     f"{knob.origin}: devices {value} names a GPU that this run does not have.",
                     f"Choose among {', '.join(numbers)}, or change --gpus.",
                 )
-
-
-def _idle_knobs(stated: Params) -> Iterator[str]:
-    """Yield the knobs that the server does not read, given the values of the others."""
-    if "draft" not in str(stated.get("specType")):
-        yield from ("draftMax", "draftPMin")
-    if not stated.get("moeCacheMib"):
-        yield "moeCacheCpuShare"
-    if stated.get("noOpOffload"):
-        yield "opOffloadMinBatch"
-    if stated.get("splitMode") == "tensor":
-        yield "backendSampling"
-    if "vkDisableMmvq" in stated:
-        yield "vkForceMmvq"
 
 
 def parse_shares(tensor_split: Value | None) -> tuple[float, ...] | None:

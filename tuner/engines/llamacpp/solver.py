@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from tuner.engines.llamacpp.footprint import Footprint, Layout, gpu_usage_mib
-from tuner.engines.llamacpp.knobs import PACKED
-from tuner.engines.llamacpp.rules import layer_counts, parse_shares
+from tuner.engines.llamacpp.knobs import PACKED, splits_tensors
+from tuner.engines.llamacpp.rules import parse_shares
 from tuner.records import Params
 from tuner.space.knobs import AUTO
 
@@ -35,7 +35,7 @@ class Constraints:
             n_cpu_ffn=None if n_cpu_ffn == AUTO else int(n_cpu_ffn),
             shares=parse_shares(params.get("tensorSplit")),
             packed=params.get("tensorSplit") == PACKED,
-            by_tensor=params.get("splitMode") == "tensor",
+            by_tensor=splits_tensors(params),
         )
 
 
@@ -102,7 +102,7 @@ def _arrange(
     """Return one offload step divided among the GPUs, or None if the solver finds no split."""
     if constraints.shares or constraints.by_tensor:
         shares = constraints.shares or _tensor_shares(budgets)
-        counts = layer_counts(len(footprint.layers) - 1, ngl, shares)
+        counts = footprint.counts_for(ngl, shares)
         return Layout(ngl, n_cpu_ffn, counts, shares if constraints.by_tensor else None)
     if (fullest := _fill(footprint, budgets, ngl, n_cpu_ffn)) is None:
         return None

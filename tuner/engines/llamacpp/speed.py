@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tuner.engines.base import Expectation
 from tuner.engines.llamacpp import solver
-from tuner.engines.llamacpp.knobs import KNOBS, NGRAM, PLACEMENT_KNOBS
+from tuner.engines.llamacpp.knobs import NGRAM, PLACEMENT_KNOBS
 from tuner.engines.llamacpp.memory import Memory, weights_of
 from tuner.engines.llamacpp.model import GgufModel
 from tuner.engines.llamacpp.rules import LlamaSpace
@@ -135,7 +135,7 @@ class Speed:
         """Return the priors for a knob's value, each with how much of which unknowns it takes."""
         shape, priors = self._shape(name, value), []
         is_written = name in self._space.written and name in self._space.choices
-        if spec := KNOBS.specs.get(name):
+        if spec := self._space.table.specs.get(name):
             prior = spec.prior(self._space.context, value)
             priors.append((prior.with_losses_halved() if is_written else prior, shape))
         if is_written:

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tuner.engines.llamacpp import solver
-from tuner.engines.llamacpp.command import Renderer, option_for
+from tuner.engines.llamacpp.command import Renderer, option_of
 from tuner.engines.llamacpp.footprint import gpu_usage_mib
 from tuner.engines.llamacpp.knobs import KNOBS, PLACEMENT_KNOBS, kv_bits
 from tuner.engines.llamacpp.memory import NO_PIPELINE, Memory
 from tuner.engines.llamacpp.speed import Speed
 from tuner.records import Change, Objective, Params, Trial, Value
+from tuner.space.knobs import KnobTable
 from tuner.units import format_mib, plural
 
 _PLACING = (*PLACEMENT_KNOBS, "overrideTensor")
@@ -32,23 +33,24 @@ _CAUSES = {
 }
 
 
-def flag_of(knob: str) -> str:
+def flag_of(knob: str, table: KnobTable = KNOBS) -> str:
     """Return a built-in knob's usual flag or its variable. Any other has the user's own name."""
-    if not (spec := KNOBS.specs.get(knob)):
+    if not (spec := table.specs.get(knob)):
         return knob
     return spec.variable or (spec.flags or ("--gpus",))[0]
 
 
-def as_flags(text: str) -> str:
+def as_flags(text: str, table: KnobTable = KNOBS) -> str:
     """Return the text with each `knob=value` of a built-in knob written as its flag."""
 
     def spelt(setting: re.Match[str]) -> str:
         name, value = setting.groups()
-        if not (spec := KNOBS.specs.get(name)):
+        if not (spec := table.specs.get(name)):
             return setting[0]
+        flag = flag_of(name, table)
         if spec.is_switch:
-            return flag_of(name) if value == "True" else f"no {flag_of(name)}"
-        return f"{flag_of(name)}{'=' if spec.variable else ' '}{value}"
+            return flag if value == "True" else f"no {flag}"
+        return f"{flag}{'=' if spec.variable else ' '}{value}"
 
     return re.sub(r"(?<!\S)(\w+)=(\S+)", spelt, text)
 
@@ -118,9 +120,10 @@ class LlamaWording:
             return str(knob.flag or knob.env)
         if name == "devices":
             return "--device"
-        if name in KNOBS.specs and (option := option_for(name, options)):
-            return next(flag for flag in KNOBS.specs[name].flags if flag in option.flags)
-        return flag_of(name)
+        table = self.renderer.space.table
+        if (spec := table.specs.get(name)) and (option := option_of(spec, options)):
+            return next(flag for flag in spec.flags if flag in option.flags)
+        return flag_of(name, table)
 
     def _value(self, name: str, params: Params) -> str | None:
         space = self.renderer.space
@@ -139,7 +142,7 @@ class LlamaWording:
         changes = self.changes(before.params, after.params)
         what = self._what_moved(before.params, after.params, gained_mib)
         savers, freed_mib = [], 0.0
-        for name in (n for n in KNOBS.affecting("memory") if n in changes and n not in _PLACING):
+        for name in (n for n in self.memory.sizing_knobs if n in changes and n not in _PLACING):
             undone = {k: v for k, v in after.params.items() if k != name}
             undone |= {k: v for k, v in before.params.items() if k == name}
             if (
