@@ -15,7 +15,7 @@ from simulation import machine as simulated
 from support import fake_server
 from support.fake_server import log
 
-UNLISTED = ["-ngl", "-ngld", "-sm", "-ts", "--device", "-devd", "--max-gpu", "-rtr", "--alias"]
+UNLISTED = ["-ngl", "-ngld", "-sm", "-ts", "--max-gpu", "-rtr", "--alias"]
 SECOND_END_TOKEN = 106
 DRIVER_MIB = 350
 simulated.KV_SHARE_OF_F16["q6_0"], simulated.KL["q6_0"] = 6.5 / 16, 0.008
@@ -141,9 +141,8 @@ class Server(fake_server.Server):
         types = f"K ({key}):    1.00 MiB, V ({value}):    1.00 MiB"
         log(f"llama_init_from_model: KV self size  =    2.00 MiB, {types}")
         for card, (*_, mib) in buffers.items():
-            log(
-                f"llama_init_from_model: {self.names[card]:>10} compute buffer size = {mib:8.2f} MiB"
-            )
+            name = self.names[card]
+            log(f"llama_init_from_model: {name:>10} compute buffer size = {mib:8.2f} MiB")
         log(f"llama_init_from_model: graph splits = {321 if is_graph else len(buffers) + 1}")
 
     def completion(self, request):

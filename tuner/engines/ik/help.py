@@ -49,8 +49,6 @@ _UNLISTED = f"""
 -ngld, --gpu-layers-draft, --n-gpu-layers-draft N
 -sm, --split-mode {{{",".join(SPLIT_MODES)}}}
 -ts, --tensor-split SPLIT
--dev, --device DEVICES
--devd, --device-draft DEVICES
 -mg, --main-gpu N
 --max-gpu N
 -op, --offload-policy POLICY
@@ -62,9 +60,21 @@ _UNLISTED = f"""
 -thp, --transparent-huge-pages
 -rcache, --rope-cache
 -fdn, --fused-delta-net N
+-sas, --scheduler-async
+-to, --timeout N
+-spf, --system-prompt-file FNAME
+--no-mmproj-offload
+--dry-multiplier N
+--dry-base N
+--dry-allowed-length N
+--dry-penalty-last-n N
+--dry-sequence-breaker TEXT
 --peg
 """.strip().splitlines()
-"""Options that the server takes, and that the help omits or lists only in part or only on a GPU."""
+"""Options that the server takes, and that the help omits or lists only in part or only on a GPU.
+
+--device is not among them, so a build for the CPU is never given it: `none` can crash one.
+"""
 _PLACEHOLDERS = {
     **dict.fromkeys(("-mla", "-amb", "-mea", "-dsatk", "--banned-n", "--embd-normalize"), "N"),
     **dict.fromkeys(("--adaptive-target", "--adaptive-decay", "--allowlist-keyword-delay"), "N"),

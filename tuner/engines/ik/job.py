@@ -114,7 +114,11 @@ class IkJob(LlamaJob):
         return None if splits_tensors(trial.params) else super().audit(trial, log)
 
     def diagnose(self, symptom: Symptom, params: Params, log: str) -> Failure:
-        return super().diagnose(symptom, params, logs.as_mainline(log))
+        failure = super().diagnose(symptom, params, logs.as_mainline(log))
+        if "SIGSEGV" in failure.cause and logs.ended_placing_on_nothing(log):
+            remedy = "This build crashes without a GPU. Update it, or use a build for the CPU."
+            return failure.model_copy(update={"remedy": remedy})
+        return failure
 
     @cached_property
     def _context(self) -> IkContext:

@@ -44,6 +44,11 @@ def missing_devices(log: str) -> set[str]:
     return set(re.findall(r"(\S+) backend not available", log)) - {"none"}
 
 
+def ended_placing_on_nothing(log: str) -> bool:
+    """Return True if a load ended as it divided the layers among no GPUs, as older builds do."""
+    return "CPU: using device CPU\n" in log and bool(re.search(r"\nTotal +:.*\s*\Z", log))
+
+
 def ignored_split(log: str) -> str | None:
     """Return the warning with which the server fell back to splitting by layer, if it did."""
     found = re.search(r"Split mode 'graph' is not supported for .*", log.partition("KV self")[0])
