@@ -8,7 +8,6 @@ HELP = {
 """What two real builds for the CPU printed in 2026."""
 
 
-
 def with_cuda(month):
     """Return that help with the options that tune needs and only a build for a GPU lists."""
     listed = ("-dev,   --device dev1,dev2", "-devd,   --device-draft dev1,dev2")

@@ -5,9 +5,17 @@ import time
 
 import pytest
 
-from support.command import TUNE, answer_of, final_in, printed_command, run_tune, trials_in, wait_until
+from support.command import (
+    TUNE,
+    answer_of,
+    final_in,
+    printed_command,
+    run_tune,
+    trials_in,
+    wait_until,
+)
 from support.containers import OFFICIAL, write_root
-from support.families import write_dense_model
+from support.families import write_dense_model, write_projector, write_sliding_model
 from support.ik_build import ik_server
 from support.ik_rig import HELP
 from tuner.engines import ik
@@ -57,6 +65,17 @@ def test_a_six_bit_cache_and_drafting_work_and_the_cache_moves_the_output(fork, 
     run_tune(model, "--server", fork, "--out", tmp_path / "run", "--trials", 0, *QUICK, *fixed)
 
     assert 0 < final_in(tmp_path / "run")["kl"] < 0.1
+
+
+def test_a_model_with_a_projector_is_checked_by_its_text(fork, tmp_path):
+    seeing, run = write_sliding_model(tmp_path / "seeing.gguf"), tmp_path / "run"
+    fixed = [*ONE_THREAD, "-ctk", "q4_0", "--mmproj", write_projector(tmp_path / "mmproj.gguf")]
+    fixed += ["-fa", "off"]  # This build's flash attention aborts on the image.
+
+    run_tune(seeing, "--server", fork, "--out", run, "--trials", 0, *QUICK, "--ctx", 2048, *fixed)
+
+    assert 0 < final_in(run)["kl"] < 0.1
+    assert max(trial["checked_tokens"] or 0 for trial in trials_in(run)) > 100
 
 
 def test_it_is_compared_with_mainline(fork, server, model, tmp_path):

@@ -179,7 +179,9 @@ def test_failures_are_named_from_the_forks_own_words(job_of):
     assert diagnosis("couldn't bind to server socket: hostname=x port=1").blame is Blame.OUTSIDE
     oom = "allocating 9.00 MiB on device 1: cudaMalloc failed: out of memory"
     assert diagnosis(oom).shortage.gpu == 1
-    no_gpu = "none backend not available.\nCPU: using device CPU\nTotal   : 2.26, 0.61, 2.87 MiB\n\n"
+    no_gpu = (
+        "none backend not available.\nCPU: using device CPU\nTotal   : 2.26, 0.61, 2.87 MiB\n\n"
+    )
     assert "crashes without a GPU" in diagnosis(no_gpu, -signal.SIGSEGV).remedy
 
 

@@ -73,8 +73,7 @@ def test_mainline_and_the_fork_each_get_their_own_knobs(tmp_path):
 
     done = rig.tune("--server", rig.mainline, "--dry-run", "--json")
 
-    modes = [
-        {each["params"].get("splitMode") for each in candidates}
-        for candidates in json.loads(done.stdout)["jobs"].values()
-    ]
-    assert ["graph" in each for each in modes] == [True, False]
+    words = {str(rig.server): set(), str(rig.mainline): set()}
+    for candidate in json.loads(done.stdout)["candidates"]:
+        words[candidate["command"][0]].update(candidate["command"])
+    assert [each & {"graph", "--fit"} for each in words.values()] == [{"graph"}, {"--fit"}]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from tuner.engines import llamacpp
 from tuner.engines.base import Buffers, Symptom
@@ -94,9 +95,13 @@ class IkJob(LlamaJob):
     def memory(self) -> IkMemory:
         return IkMemory(self.model, self.draft, self.renderer, self.listener, self.shares_gpus)
 
+    def saved_prefixes(self, params: Params, folder: Path) -> None:
+        """Keep none. The server can lose its answer to a request to save or restore a slot."""
+
     def check_load(self, trial: TrialSpec, endpoint: Endpoint, log: str) -> Capabilities:
         assert isinstance(endpoint, IkClient)
         endpoint.end_tokens = logs.end_tokens(log)
+        endpoint.has_projector = "--mmproj" in self.manifest.launch.flags
         if missing := logs.missing_devices(log):
             cause = f"the server has no device {min(missing)}, and ran without it"
             raise TrialAborted(Status.UNSUPPORTED, cause)

@@ -34,7 +34,9 @@ def flag_change(
     assert isinstance(model, GgufModel)
     old, new = _by_option(current, options), _by_option(final, options)
     change, others = FlagChange(cumulative=CUMULATIVE), []
-    named = [flag.values for flags in new.values() for flag in flags if "--device" in flag.spellings]
+    named = [
+        flag.values for flags in new.values() for flag in flags if "--device" in flag.spellings
+    ]
     if named == [["none"]] or "--device" not in options:
         for flags in (old, new):  # With no GPU, no layer is on one, whatever the flag says.
             flags.pop(options["-ngl"].flags[0], None)
