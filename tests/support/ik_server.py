@@ -8,6 +8,7 @@ import json
 import os
 import re
 import sys
+import time
 from http.server import ThreadingHTTPServer
 from itertools import accumulate
 
@@ -149,7 +150,10 @@ class Server(fake_server.Server):
         """The events of /v1/completions, which have token ids only beside their probabilities."""
         if [SECOND_END_TOKEN, False] not in request.get("logit_bias", []):
             request["n_predict"] = min(request["n_predict"], 5)
+        is_half_a_character = request["n_predict"] == 1 and len(request["prompt"]) % 16 == 0
         for event in super().completion(request):
+            if is_half_a_character and not event["stop"]:
+                continue
             logprobs = None
             if request["n_probs"] and not event["stop"]:
                 odds = {"top_probs": []} if request.get("post_sampling_probs") else self.odds()[0]
@@ -159,6 +163,7 @@ class Server(fake_server.Server):
                 answer["usage"] = {"completion_tokens": event["tokens_predicted"]}
                 answer["timings"] = event["timings"]
             yield answer
+        time.sleep(600 if is_half_a_character else 0)
 
 
 def main(folder):

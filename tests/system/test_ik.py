@@ -22,7 +22,8 @@ from tuner.engines import ik
 from tuner.engines.ik.help import parse_help
 from tuner.launchers.process import ProcessLauncher
 
-QUICK = ["--ctx", 512, "--prompt-tokens", 64, "--gen-tokens", 32, "--max-kl", 0.1, "--gpus", "none"]
+SHORT = ["--prompt-tokens", 64, "--gen-tokens", 32, "--max-kl", 0.1]
+QUICK = ["--ctx", 512, *SHORT, "--gpus", "none"]
 ONE_THREAD = ["--", "-t", 1, "-tb", 1]
 
 
@@ -76,6 +77,18 @@ def test_a_model_with_a_projector_is_checked_by_its_text(fork, tmp_path):
 
     assert 0 < final_in(run)["kl"] < 0.1
     assert max(trial["checked_tokens"] or 0 for trial in trials_in(run)) > 100
+
+
+def test_an_entry_of_llama_swap_is_tuned_and_written_back(fork, model, tmp_path):
+    config, run = tmp_path / "config.yaml", tmp_path / "run"
+    line = f"{fork} -m {model} -c 512 -rtr --fit -ser 1,1 --port ${{PORT}}"
+    config.write_text(f"models:\n  one:\n    cmd: {line}\n")
+
+    run_tune("--baseline", config, "--out", run, "--trials", 0, *SHORT, *ONE_THREAD, "-mqkv")
+    run_tune("export", run, "--format", "llama-swap", "--output", config)
+
+    words = set(config.read_text().split())
+    assert words & {"-rtr", "-mqkv", "-ser", "--fit"} == {"-rtr", "-mqkv", "-ser"}
 
 
 def test_it_is_compared_with_mainline(fork, server, model, tmp_path):

@@ -3,8 +3,10 @@
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
+
+import httpx
 
 from tuner.engines.llamacpp.client import Client
 from tuner.workloads.endpoint import Address, CompletionRequest, Endpoint, TrialAborted
@@ -31,6 +33,13 @@ class IkClient(Client):
         # The sampler's own figures cost nothing. The model's take a pass over the vocabulary.
         only_ids = {} if ask.top_tokens else {"n_probs": 1, "post_sampling_probs": True}
         return "/v1/completions", body | only_ids
+
+    def _events(self, response: httpx.Response) -> Iterator[_Event]:
+        for index, event in enumerate(super()._events(response)):
+            yield self._as_native(event)
+            # An answer of half a character has only its last event, and then never ends.
+            if index == 0 and event.get("timings"):
+                return
 
     def _as_native(self, event: _Event) -> _Event:
         if event.get("object") == "text_completion":

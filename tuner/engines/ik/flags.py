@@ -69,6 +69,7 @@ def read_baseline(command: Command, options: Options, loaded: str | None = None)
         image_env={},
     )
     facts = llamacpp.read_baseline(plain, options, loaded, DIALECT)
+    facts.slots = facts.slots or (1 if facts.is_whole else None)
     facts.words += words_of_flags(fitting)
     facts.as_given += words_of_flags(flag for flag in fitting if flag.is_accepted)
     facts.dropped |= {flag.name: "tune places the model itself" for flag in fitting}

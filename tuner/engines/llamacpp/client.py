@@ -4,6 +4,7 @@ import contextlib
 import re
 import time
 import zlib
+from collections.abc import Iterator
 from threading import Event, Thread
 from typing import Any
 
@@ -160,9 +161,9 @@ class Client:
             "n_probs": ask.top_tokens,
         }
 
-    def _as_native(self, event: dict[str, Any]) -> dict[str, Any]:
-        """Return an event of that request's stream in the form that /completion gives it."""
-        return event
+    def _events(self, response: httpx.Response) -> Iterator[dict[str, Any]]:
+        """Yield the events of that request's stream, in the form that /completion gives them."""
+        return events(response)
 
     def save_slot(self, slot: int, name: str) -> Event:
         return self._slot_action("save", slot, name)
@@ -218,8 +219,8 @@ class Client:
                     response.read()
                     generation.error = _error_message(response)
                     return
-                for event in events(response):
-                    _apply_event(self._as_native(event), generation)
+                for event in self._events(response):
+                    _apply_event(event, generation)
         except (httpx.HTTPError, RuntimeError) as error:
             generation.error = f"the connection broke: {error}"
         except _MALFORMED as error:
