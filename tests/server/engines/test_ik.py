@@ -36,7 +36,7 @@ def test_a_preset_finds_the_split_graph_and_a_retune_carries_it_to_a_newer_build
     rig.retune("--time", "1s")
     assert (final_in(rig.run)["round"], final_in(rig.run)["params"]["splitMode"]) == (2, "graph")
     refusal = run_tune("retune", rig.run, "--server", rig.mainline, env=rig.env, expect=(1, 2))
-    assert "is not a build of ik_llama.cpp" in refusal.stderr
+    assert "is not a build of ik_llama.cpp" in refusal.stdout
 
 
 @pytest.mark.parametrize(
