@@ -17,6 +17,7 @@ test-fast: .venv/installed-dev
 
 test-system: .venv/installed-dev
 	$(BIN)/python -m tests.support.source_build
+	PYTHONPATH=tests $(BIN)/python -m support.ik_build
 	$(PYTEST) -m system $(addprefix --ignore=,$(IN_THE_GUEST))
 	$(MAKE) test-service
 	$(MAKE) test-gpu SERVER=software

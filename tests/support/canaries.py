@@ -1,7 +1,6 @@
 """Planted secrets, and the search for them in what tune writes."""
 
-from support.command import run_tune
-from tuner.exports import FORMATS
+from support.command import FORMATS, run_tune
 
 SECRETS = {
     "PGPASSWORD": "canary-1",

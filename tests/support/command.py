@@ -11,9 +11,12 @@ import httpx
 import psutil
 
 from support.forked import run_forked
+from tuner import exports
 from tuner.system import free_port
 
 TUNE = [sys.executable, "-m", "tuner"]
+FORMATS = [name for name in exports.FORMATS if name not in ("compose", "quadlet")]
+"""The formats that a run without a container is exported in."""
 
 
 def run_tune(*arguments, env=None, cwd=None, expect=0, timeout_s=300):

@@ -55,15 +55,19 @@ def _cached(name, make):
     return home / name
 
 
-def _unpack(scratch):
-    only_source = ["--no-deps", "--no-binary", SDIST, f"{SDIST}=={SDIST_VERSION}"]
+def unpack_sdist(scratch, name, version, sha256):
+    """Download a source package into a folder, and return its top folder there."""
+    only_source = ["--no-deps", "--no-binary", name, f"{name}=={version}"]
     _run(sys.executable, "-m", "pip", "download", "--quiet", "--dest", scratch, *only_source)
     (archive,) = scratch.glob("*.tar.gz")
-    assert hashlib.sha256(archive.read_bytes()).hexdigest() == SDIST_SHA256
+    assert hashlib.sha256(archive.read_bytes()).hexdigest() == sha256
     with tarfile.open(archive) as sdist:
         sdist.extractall(scratch, filter="data")
-    (source,) = scratch.glob("*/vendor/llama.cpp")
-    return source
+    return scratch / archive.name.removesuffix(".tar.gz")
+
+
+def _unpack(scratch):
+    return unpack_sdist(scratch, SDIST, SDIST_VERSION, SDIST_SHA256) / "vendor/llama.cpp"
 
 
 def _build(scratch):

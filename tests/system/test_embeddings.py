@@ -8,13 +8,21 @@ import re
 import pytest
 
 from support.accuracy import load_log
-from support.command import final_in, is_up, run_tune, running, script_with, trials_in, wait_until
+from support.command import (
+    FORMATS,
+    final_in,
+    is_up,
+    run_tune,
+    running,
+    script_with,
+    trials_in,
+    wait_until,
+)
 from support.families import write_dense_model, write_encoder_model
 from support.jobs import inspected
 from support.servers import real_server
 from tuner.engines.llamacpp.client import connect
 from tuner.engines.llamacpp.logs import read_buffers
-from tuner.exports import FORMATS
 from tuner.records import Serves
 from tuner.system import free_port
 from tuner.workloads.endpoint import Address

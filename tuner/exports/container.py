@@ -54,10 +54,12 @@ def replacement(source: Source, path: Path, theirs: Command) -> Replacement:
     assert theirs.contents
     names, inner = engine.SERVING, takeover.inner
     if keys := [flag.name for flag in takeover.own_flags if flag.spellings & names.secrets]:
+        variable = names.variables[names.key]
+        place = f"a variable there, such as {variable}" if variable else f"a {names.key_file}"
         raise BadInput(
             f"{path} gives {keys[0]} on the command line, which this export replaces. "
             "tune copies no secret, and the server would be left without it.",
-            f"Move it to a variable there, such as {names.variables[names.key]}, and export again.",
+            f"Move it to {place}, and export again.",
         )
     notes = [*takeover.notes, *source.cautions()]
     if theirs.contents.has_shell:

@@ -16,6 +16,7 @@ from tuner.preparation.containers import (
     flag_variables,
     without_folders,
 )
+from tuner.preparation.downloads import installs_server
 from tuner.preparation.request import (
     DEFAULT_CTX,
     Request,
@@ -91,20 +92,23 @@ def resolve_options(request: Request, baseline: Baseline, listener: Listener) ->
     models = [_read_model(engine, path) for path, _ in named]
     yardstick = request.goal.reference
     reference = _read_model(engine, engine.named_model(yardstick)[0]) if yardstick else None
-    space = load_space(request.search.space, engine.KNOBS) if request.search.space else None
+    _check_space_before_download(request, engine)
     own_prompts = request.workload.prompts
     prompts = read_prompts(own_prompts.expanduser(), listener) if own_prompts else builtin_prompts()
-    knob_variables = [knob.env for knob in (space or {}).values() if knob.env]
     command, hardware = baseline.command, request.hardware
     is_contained, stated = runs_in_container(command, hardware), baseline.variables(engine)
     if is_contained != bool(command.container):
         stated = without_folders(stated, listener)
-    variables, unset = engine.inherit_environment(
-        knob_variables, stated, listener, is_whole=bool(baseline.server) or is_contained
-    )
+    is_whole = bool(baseline.server) or is_contained
     server = program_for(engine, command, hardware, listener)
-    engine, build = server.identify(engine, variables)
+    inherited, _ = engine.inherit_environment([], stated, Listener(), is_whole=is_whole)
+    engine, build = server.identify(engine, inherited)
     options = build.options
+    space = load_space(request.search.space, engine.KNOBS) if request.search.space else None
+    knob_variables = [knob.env for knob in (space or {}).values() if knob.env]
+    variables, unset = engine.inherit_environment(
+        knob_variables, stated, listener, is_whole=is_whole
+    )
     if server.container:
         check_can_be_contained(request, command)
         unset = flag_variables(server.container, options, engine.SERVING, knob_variables)
@@ -192,8 +196,14 @@ def resolve_options(request: Request, baseline: Baseline, listener: Listener) ->
         reading=BaselineReading(baseline.origin, ctx_source, dropped, facts.unknown)
         if baseline.origin
         else None,
-        own_command=_own_command(engine, request, baseline, facts, server.command),
+        own_command=_own_command(engine, request, baseline, facts, build),
     )
+
+
+def _check_space_before_download(request: Request, engine: Engine) -> None:
+    """Read the space early if a server is to be installed. Otherwise that may be a fork."""
+    if request.search.space and installs_server(request.hardware):
+        load_space(request.search.space, engine.KNOBS)
 
 
 def _drop_other_devices(engine: Engine, facts: LaunchFacts, options: Options) -> None:
@@ -248,7 +258,7 @@ def _lost_knobs(engine: Engine, given: Params, kept: Params) -> dict[str, str]:
 
 
 def _own_command(
-    engine: Engine, request: Request, baseline: Baseline, facts: LaunchFacts, server: list[str]
+    engine: Engine, request: Request, baseline: Baseline, facts: LaunchFacts, build: Build
 ) -> list[str] | None:
     """Return the command that shows what the baseline serves, if that is needed and safe.
 
@@ -259,8 +269,9 @@ def _own_command(
     is_as_launched = facts.model and facts.as_given and not is_other_job
     if baseline.identity or facts.unknown or not is_as_launched or gpus not in ("all", "none"):
         return None
-    on_cpu = [engine.SERVING.devices, "none"] if gpus == "none" else []
-    return [*baseline.command.prefix, *server, *facts.as_given, *on_cpu]
+    devices = engine.SERVING.devices
+    on_cpu = [devices, "none"] if gpus == "none" and devices in build.options else []
+    return [*baseline.command.prefix, *build.server.command, *facts.as_given, *on_cpu]
 
 
 def check_runs_on_ray(engine: Engine, ray: str | None) -> None:

@@ -14,6 +14,7 @@ from support import real_vllm
 from support.cluster import Network, empty_network
 from support.command import final_in, run_tune, trials_in
 from support.fake_vllm import FakeVllm, write_checkpoint
+from support.ik_build import ik_server
 from support.models import write_tiny_model
 from support.servers import conda_server
 from tuner.engines import engine_named
@@ -45,6 +46,9 @@ ENGINES = {
     "llama.cpp": Row(
         "llama.cpp", lambda _: conda_server("9222"), tiny_gguf, LLAMA, "ub: [64, 128]"
     ),
+    "ik_llama.cpp": Row(
+        "ik_llama.cpp", lambda _: ik_server(), tiny_gguf, LLAMA, "mergeQkv: [no, yes]"
+    ),
     "vLLM stand-in": Row(
         "vLLM",
         lambda folder: FakeVllm(folder / "venv").server,
@@ -61,7 +65,7 @@ ENGINES = {
         real_vllm.ENV,
     ),
 }
-SYSTEM = {"vLLM"}
+SYSTEM = {"ik_llama.cpp", "vLLM"}
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,10 @@ import sys
 
 import pytest
 
-from support.command import final_in, run_tune, trials_in
+from support.command import FORMATS, final_in, run_tune, trials_in
 from support.jobs import inspected
 from support.saved_runs import DATA
 from support.systemd import NAME, Systemd
-from tuner.exports import FORMATS
 from tuner.store.stored import read_run
 
 FINISHED = ["run", "ladder", "deployed"]
