@@ -43,12 +43,15 @@ def test_the_stand_ins_help_is_the_real_one(fork):
     assert build.options.keys() == parse_help(HELP["april"]).keys()
 
 
-def test_it_is_tuned_to_a_final_that_starts_and_was_checked(fork, model, tmp_path):
+def test_it_is_tuned_to_a_final_that_starts_and_was_checked(fork, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # FINAL writes llama.log there, which no trial may.
     run = tmp_path / "run"
     baseline = f"LLAMA_ARG_UBATCH=128 {fork} -m {model} -a mine -ub 64 -rtr -amb 256 -ser 1,1"
 
-    done = run_tune("--baseline", baseline, "--out", run, "--trials", 4, *QUICK, *ONE_THREAD)
+    options = ["--out", run, "--trials", 4, *QUICK, *ONE_THREAD]
+    done = run_tune("--baseline", baseline, *options)
 
+    assert list(tmp_path.iterdir()) == [run]
     trials, final = trials_in(run), final_in(run)
     assert {trial["status"] for trial in trials} <= {"ok", "pruned"}
     assert trials[0]["params"].items() >= {"ub": 128, "repack": True}.items()

@@ -9,6 +9,7 @@ from tuner.engines.base import AFTER_DASHES, Build, FixedFlags, LaunchFacts, Mod
 from tuner.engines.ik.drafts import without_stages
 from tuner.engines.ik.help import VARIABLES
 from tuner.engines.ik.knobs import KNOBS
+from tuner.engines.llamacpp.build import no_log_file
 from tuner.engines.llamacpp.flags import MAINLINE, Dialect
 from tuner.errors import BadInput
 from tuner.launches.command import Command
@@ -72,6 +73,7 @@ def read_baseline(command: Command, options: Options, loaded: str | None = None)
     facts.slots = facts.slots or (1 if facts.is_whole else None)
     facts.words += words_of_flags(fitting)
     facts.as_given += words_of_flags(flag for flag in fitting if flag.is_accepted)
+    facts.as_given += no_log_file(options)
     facts.dropped |= {flag.name: "tune places the model itself" for flag in fitting}
     return facts
 

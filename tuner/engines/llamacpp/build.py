@@ -98,7 +98,13 @@ def log_flags(build: Build) -> list[str]:
     The change that moved those lines from level 3 to 4 also added --no-log-prefix.
     Before it, level 4 logs throughout decoding and would slow the trial.
     """
-    return ["-lv", "4"] if {"--no-log-prefix", "-lv"} <= build.options.keys() else []
+    verbosity = ["-lv", "4"] if {"--no-log-prefix", "-lv"} <= build.options.keys() else []
+    return [*verbosity, *no_log_file(build.options)]
+
+
+def no_log_file(options: Options) -> list[str]:
+    """Return the flag without which an old logger overwrites llama.log in the working folder."""
+    return ["--log-disable"] if "--log-append" in options else []
 
 
 def sibling_tool(build: Build, tool: str) -> list[str] | None:
