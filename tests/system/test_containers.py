@@ -86,7 +86,10 @@ def test_a_compose_file_is_tuned_and_its_override_starts_final(podman, project):
     podman.tune(*export, cwd=project)
     first = (project / "compose.override.yaml").read_text()
 
-    assert "Set LLAMA_API_KEY" in podman.tune("export", project / "run", "--format", "shell").stderr
+    assert (
+        "a key, with LLAMA_API_KEY"
+        in podman.tune("export", project / "run", "--format", "shell").stderr
+    )
     podman.run("docker-compose", "up", "--detach", "llm", cwd=project)
 
     assert answer(podman, 9100) == {}

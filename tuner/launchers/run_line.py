@@ -33,9 +33,11 @@ def inner_command(container: Container, argv: Sequence[str], unset: Collection[s
     """
     words, needed = [argv[0]], dict[Path, None]()
     for word in argv[1:]:
-        if path := _host_path(word, container):
+        value = re.sub(r"^[\w.-]+=", "", word)
+        if path := _host_path(value, container):
             needed |= dict.fromkeys(_unmounted(path, container))
-            word = f"{container.inside(path) or path}{word.removeprefix(str(path))}"
+            inside = f"{container.inside(path) or path}{value.removeprefix(str(path))}"
+            word = word.removesuffix(value) + inside
         words.append(word)
     outermost = [path for path in needed if needed.keys().isdisjoint(path.parents)]
     without = ["env", *(word for name in unset for word in ("-u", name))] if unset else []

@@ -1,7 +1,7 @@
 """A server's flags: what a build lists in its help, and how a command line divides into them."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -178,6 +178,10 @@ class ServingFlags:
     def unit_owned(self) -> frozenset[str]:
         """The flags that an existing unit keeps as its own when it is given FINAL."""
         return self.not_measured | self.secrets | self.alias
+
+    def key_among(self, names: Collection[str]) -> str | None:
+        """Return the one of these flags and variables that gives the server its API key."""
+        return next((each for each in (self.key, self.variables[self.key]) if each in names), None)
 
     def model_in(self, words: Sequence[str]) -> str | None:
         """Return the name of the model or the config that a command line serves."""

@@ -50,6 +50,7 @@ class ServedCommand:
     prefix: Sequence[str] = ()
     """The programs that the server is started through. They are not part of `measured`."""
 
+    dropped_key: str | None = None
     container: Container | None = None
     """The container that it runs in. All the other fields then describe the server inside."""
 
@@ -60,9 +61,8 @@ class ServedCommand:
         unset = [name for name in launch.unset_env if name not in final.env]
         env = without_variables(final.env, launch.withheld_env)
         measured, serving = final.command[len(launch.prefix) :], launch.serving_flags
-        return cls(
-            names, measured, serving, env, unset, launch.withheld_env, launch.prefix, container
-        )
+        command = cls(names, measured, serving, env, unset, launch.withheld_env, launch.prefix)
+        return replace(command, container=container, dropped_key=launch.dropped_key)
 
     @property
     def argv(self) -> list[str]:
@@ -143,9 +143,11 @@ class ServedCommand:
                 f"The baseline also set {', '.join(self.withheld)}. tune does not save those "
                 "values, which could be secret, so set any that the server needs."
             )
-        for option, name in self.container.serving_options if self.container else ():
-            if option == "--env":
-                notes.append(f"Set {name} wherever this runs, or the server will ask for no key.")
+        if self.dropped_key and not self.value_of(self.names.key_file):
+            notes.append(
+                f"The baseline also set a key, with {self.dropped_key}. tune does not save it, "
+                "so give it again, or the server will ask for none."
+            )
         if self.container and self.container.left_out:
             notes.append(
                 f"The baseline's container also had {', '.join(self.container.left_out)}. "

@@ -146,6 +146,7 @@ def resolve_options(request: Request, baseline: Baseline, listener: Listener) ->
         env_file=str(baseline.file.absolute()) if baseline.file else None,
         entry=baseline.name,
         service=command.service,
+        dropped_key=engine.SERVING.key_among(facts.dropped | theirs.dropped | ours.dropped),
         compose_files=[str(path.absolute()) for path in command.compose_files],
         shares_env=baseline.shares_env,
         prefix=command.prefix,

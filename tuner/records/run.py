@@ -234,6 +234,8 @@ class Launch(Record):
     """The names of the baseline's other variables, any of which could hold a secret."""
     withheld_values: dict[str, str] | None = Field(default=None, exclude=True, repr=False)
     """The withheld variables' values, which are never saved. None until read from their source."""
+    dropped_key: str | None = None
+    """The flag or variable that gave the user's server an API key, which is never saved."""
     env_unit: str | None = None
     """The name or path of the systemd unit or Quadlet that the withheld variables come from."""
     env_file: str | None = None

@@ -63,7 +63,8 @@ class Takeover:
         gone = [f.words[0] for f in refused if not self.engine.is_tuned(f.name, self.options)]
         notes = [f"This build does not take {self.name}'s {f}, so it is left out." for f in gone]
         missing = [variable for variable in self.final.withheld if variable not in self.theirs.env]
-        return notes + replace(self.final, withheld=missing, container=None).withheld_notes
+        lacking = replace(self.final, withheld=missing, container=None, dropped_key=None)
+        return notes + lacking.withheld_notes
 
     def check(self) -> None:
         """Raise BadInput if the result would be exposed, changed, or not what was measured."""

@@ -186,3 +186,25 @@ def test_a_failure_is_named_by_its_first_error_and_not_by_the_last(error, status
 
     assert (failure.status, failure.refused) == (status, refused)
     assert status == "oom" or failure.cause.endswith(error)
+
+
+def test_every_path_is_made_absolute_and_a_socket_gets_no_host(model, tmp_path):
+    for name in ("lora", "media"):
+        (tmp_path / name).mkdir()
+    flags = "--lora-modules sql=lora --allowed-local-media-path media --uds v.sock"
+    _, fixed = read(f"vllm serve {model} {flags}", tmp_path)
+    assert fixed.flags[1::2] == [f"sql={tmp_path}/lora", f"{tmp_path}/media"]
+    assert fixed.serving_flags == ["--uds", f"{tmp_path}/v.sock"]
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        """--model-loader-extra-config '{"s3_secret_access_key": "sesame"}'""",
+        "--otlp-traces-endpoint https://ann:sesame@localhost/v1",
+    ],
+)
+def test_a_secret_inside_a_value_is_refused_and_not_repeated(model, flag):
+    with pytest.raises(BadInput, match="seems to hold a secret") as refusal:
+        read(f"vllm serve {model} {flag}")
+    assert "sesame" not in str(refusal.value)

@@ -207,11 +207,14 @@ def test_paths_are_mapped_by_the_deepest_mount_and_the_images_own_are_left(tmp_p
         Mount(source=str(tmp_path), target="/data"),
         Mount(source=str(lora.parent), target="/l"),
     ]
-    argv = ["server", f"{lora}:0.5", str(tmp_path / "new.log"), "/tmp"]
+    argv = ["server", f"{lora}:0.5", f"log={tmp_path}/new.log", "/tmp"]
 
     inner = inner_command(container(mounts=mounts, own_paths=["/tmp"]), argv)
 
-    assert (inner.argv, inner.mounts) == (["server", "/l/a.gguf:0.5", "/data/new.log", "/tmp"], [])
+    assert (inner.argv, inner.mounts) == (
+        ["server", "/l/a.gguf:0.5", "log=/data/new.log", "/tmp"],
+        [],
+    )
 
 
 @pytest.mark.parametrize(

@@ -171,8 +171,9 @@ def test_a_container_is_tuned_and_exported_with_its_own_paths(fake_runtime, cpu,
     line = f"docker run -v {model.parent}:/models -p 127.0.0.1:9:8000 -e VLLM_API_KEY=sesame"
     line += f" {IMAGE} --model /models/small --max-model-len=512"
 
-    run_tune("--baseline", line, "--trials", 0, *QUICK, "--out", run)
+    done = run_tune("--baseline", line, "--trials", 0, *QUICK, "--out", run)
 
+    assert "also set a key, with VLLM_API_KEY" in done.stdout
     assert not fake_runtime.containers()
     assert not any("VLLM_API_KEY" in launch["env"] for launch in cpu.launches)
     argv = json.loads(run_tune("export", run, "--format", "json").stdout)["argv"]

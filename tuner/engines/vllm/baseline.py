@@ -9,7 +9,15 @@ from tuner import system
 from tuner.engines.base import IN_BASELINE, Build, LaunchFacts, Model
 from tuner.engines.vllm.catalog import find_model
 from tuner.engines.vllm.environment import CPU_CACHE_GIB, KEY
-from tuner.engines.vllm.flags import ALIAS, CONFIG, CONTEXT, SECRET, SERVING, on_this_machine
+from tuner.engines.vllm.flags import (
+    ALIAS,
+    CONFIG,
+    CONTEXT,
+    SECRET,
+    SERVING,
+    SOCKET,
+    on_this_machine,
+)
 from tuner.engines.vllm.knobs import drafts_by_model, parse_number
 from tuner.engines.vllm.options import (
     KV_BYTES,
@@ -49,7 +57,8 @@ def read_baseline(command: Command, options: Options, loaded: str | None = None)
     # Without --host, vLLM listens on every address. That is kept only if the user has it today.
     address = {SERVING.host: EVERY_ADDRESS if command.program else system.LOOPBACK}
     address |= {SERVING.port: str(SERVING.default_port)} if command.container else {}
-    given |= {flag: Setting(flag, [text]) for flag, text in address.items() if flag not in given}
+    if SOCKET not in given:
+        given |= {flag: Setting(flag, [v]) for flag, v in address.items() if flag not in given}
     facts.flags = [word for each in given.values() for word in on_this_machine(each, command).words]
     if KEY in command.env:
         facts.dropped[KEY] = SECRET

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 
 from tuner.engines.base import AFTER_DASHES, FixedFlags
@@ -62,6 +63,10 @@ _ELSEWHERE = {
     *("--data-parallel-rank", "--kv-transfer-config", "--ec-transfer-config"),
 }
 """The flags of a server that is one part of several, or that has no HTTP API."""
+SOCKET = "--uds"
+_NAME_A_PATH = ("-path", "-dir", "-modules", SOCKET)
+"""How the flags end whose value is a path even if it is a bare word."""
+_HOLDS_A_SECRET = re.compile(r'(?i)"\w*(secret|password|(access|api)_key)\w*" *:|://[^/@]*:[^/@]*@')
 _KNOB_OF = {flag: spec for spec in KNOBS.specs.values() for flag in spec.flags}
 
 
@@ -93,8 +98,11 @@ def on_this_machine(setting: Setting, command: Command) -> Setting:
     """Return the setting with each value that names a file as an absolute path of tune's."""
 
     def located(value: str) -> str:
-        path = command.host_path(value) if {"/", "."} & set(value) else None
-        return os.path.normpath(path) if path and os.path.exists(path) else value  # noqa: PTH110
+        written = re.sub(r"^[\w.-]+=", "", value)  # An adapter is NAME=PATH.
+        is_path = setting.flag.endswith(_NAME_A_PATH)
+        path = command.host_path(written) if is_path or {"/", "."} & set(written) else None
+        found = path and (os.path.exists(path) or setting.flag == SOCKET)  # noqa: PTH110
+        return value.removesuffix(written) + os.path.normpath(str(path)) if found else value
 
     is_a_name = setting.flag in (ALIAS, SERVING.prefix)
     return setting if is_a_name else Setting(setting.flag, list(map(located, setting.values)))
@@ -123,6 +131,11 @@ def _check_is_allowed(given: Setting, where: str) -> None:
     if given.flag in _OWNED or (given.flag == CONFIG and where == AFTER_DASHES):
         remedy = _OWNED.get(given.flag, "Give it in a --baseline, or write its settings as flags.")
         raise BadInput(f"{given.flag} cannot follow --.", remedy)
+    if given.flag not in SERVING.secrets and any(map(_HOLDS_A_SECRET.search, given.values)):
+        raise BadInput(
+            f"{given.flag} {where} seems to hold a secret, and tune saves every flag.",
+            "Give the secret in an environment variable, or leave the flag out while you tune.",
+        )
     if given.flag in _ELSEWHERE or (given.flag.endswith("-backend") and given.values == ["ray"]):
         raise BadInput(
             f"{given.flag} {where} is for a server that is not one HTTP server on this machine.",
