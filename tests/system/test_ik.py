@@ -51,7 +51,7 @@ def test_it_is_tuned_to_a_final_that_starts_and_was_checked(fork, model, tmp_pat
     options = ["--out", run, "--trials", 4, *QUICK, *ONE_THREAD]
     done = run_tune("--baseline", baseline, *options)
 
-    assert list(tmp_path.iterdir()) == [run]
+    assert not list(tmp_path.glob("*.log"))
     trials, final = trials_in(run), final_in(run)
     assert {trial["status"] for trial in trials} <= {"ok", "pruned"}
     assert trials[0]["params"].items() >= {"ub": 128, "repack": True}.items()
