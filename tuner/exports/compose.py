@@ -9,8 +9,8 @@ from tuner import system
 from tuner.exports.base import Export, Source
 from tuner.exports.container import definition_path, replacement
 from tuner.launchers.run_line import is_file
-from tuner.launches.command import parse_command
 from tuner.launches.containers.compose import project_of, up_command
+from tuner.launches.reader import parse_command
 from tuner.launches.served import commented, provenance
 
 

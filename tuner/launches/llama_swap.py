@@ -8,12 +8,13 @@ from pathlib import Path
 
 from tuner import system
 from tuner.errors import BadInput
-from tuner.launches.command import Command, command_of
+from tuner.launches.command import Command
 from tuner.launches.config import Entry, ModelConfig
 from tuner.launches.containers.network import ALONE
 from tuner.launches.flags import split_flags, words_of_flags
 from tuner.launches.llama_swap_cmd import MACRO, VARIABLE, Model, parse_config, split, text_of
 from tuner.launches.llama_swap_groups import loaded_together
+from tuner.launches.reader import command_of
 from tuner.launches.yaml_text import BadYaml
 from tuner.records import ConfigFormat
 from tuner.text import MAX_CONFIG_BYTES, read_text

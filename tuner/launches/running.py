@@ -12,9 +12,10 @@ import psutil
 
 from tuner import system
 from tuner.errors import BadInput
-from tuner.launches.command import Command, command_in
+from tuner.launches.command import Command
 from tuner.launches.containers.running import RunningContainer, is_in_container, running_containers
 from tuner.launches.programs import serves_by_subcommand, without_module
+from tuner.launches.reader import command_in
 from tuner.records.secrets import is_tuning_variable
 from tuner.units import MIB
 

@@ -12,8 +12,9 @@ from tuner import system
 from tuner.errors import BadInput
 from tuner.launchers.process import capture
 from tuner.launches import unit_settings
-from tuner.launches.command import UNKNOWN, Command, first_call, follow
+from tuner.launches.command import Command
 from tuner.launches.containers import quadlet
+from tuner.launches.reader import UNKNOWN, first_call, follow
 from tuner.launches.unit_settings import Settings
 from tuner.text import read_text
 

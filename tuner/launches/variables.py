@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tuner.errors import BadInput
-from tuner.launches.command import variables_set_by
 from tuner.launches.containers.compose import up_command
 from tuner.launches.llama_swap import read_llama_swap
+from tuner.launches.reader import variables_set_by
 from tuner.launches.unit import unit_variables
 from tuner.progress import Listener
 from tuner.records import Launch, Trial

@@ -14,10 +14,11 @@ from tuner.engines import default_engine, engine_for
 from tuner.engines.base import Engine
 from tuner.errors import BadInput, did_you_mean
 from tuner.launches.address import address_of
-from tuner.launches.command import Command, parse_command
+from tuner.launches.command import Command
 from tuner.launches.config import ModelConfig
 from tuner.launches.flags import Options
 from tuner.launches.programs import container_format, container_refusal, is_compose_file
+from tuner.launches.reader import parse_command
 from tuner.launches.running import RunningServer, running_servers
 from tuner.launches.unit import is_unit, read_unit, unit_address
 from tuner.preparation.configs import launcher_for_file, read_config

@@ -18,7 +18,7 @@ from tuner.engines.ik.drafts import drafting_flags
 from tuner.engines.ik.help import parse_help
 from tuner.engines.ik.logs import read_devices
 from tuner.errors import BadInput
-from tuner.launches.command import parse_command
+from tuner.launches.reader import parse_command
 from tuner.progress import Listener
 from tuner.records import Blame, Failure, Serves, Stage, Status
 from tuner.space.files import load_preset

@@ -12,8 +12,8 @@ from tuner.engines.base import IN_BASELINE, Symptom
 from tuner.engines.vllm.logs import diagnose, read_buffers
 from tuner.engines.vllm.options import parse_help
 from tuner.errors import BadInput
-from tuner.launches.command import parse_command
 from tuner.launches.flags import sift
+from tuner.launches.reader import parse_command
 from tuner.progress import Listener
 from tuner.records import Failure, Stage, Status, VramPeak
 from tuner.space.files import load_preset, preset_names

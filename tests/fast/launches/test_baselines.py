@@ -9,7 +9,7 @@ from tuner.engines.llamacpp.edits import flag_change
 from tuner.engines.llamacpp.flags import SERVING, read_baseline
 from tuner.engines.llamacpp.model import read_model
 from tuner.errors import BadInput
-from tuner.launches.command import parse_command
+from tuner.launches.reader import parse_command
 from tuner.launches.unit import read_unit
 from tuner.preparation import baselines
 

@@ -9,8 +9,9 @@ import pytest
 
 from tuner import system
 from tuner.errors import BadInput
-from tuner.launches.command import Command, command_of, parse_command
+from tuner.launches.command import Command
 from tuner.launches.programs import container_format
+from tuner.launches.reader import command_of, parse_command
 
 FLAGS = ["-m", "a b", "-t", "4"]
 

@@ -7,9 +7,9 @@ from support.fake_podman import DATA
 from tuner.engines.llamacpp.flags import SERVING
 from tuner.errors import BadInput
 from tuner.launchers.run_line import gpu_options, inner_command
-from tuner.launches.command import command_in, parse_command
 from tuner.launches.containers.network import outer_address
 from tuner.launches.containers.running import RunningContainer
+from tuner.launches.reader import command_in, parse_command
 from tuner.launches.served import ServedCommand
 from tuner.launches.unit import parse_unit
 from tuner.records import Container, Mount, Runtime

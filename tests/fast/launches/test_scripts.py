@@ -8,7 +8,7 @@ import pytest
 from support.command import script_with
 from tuner.cli.main import main
 from tuner.errors import BadInput
-from tuner.launches.command import parse_command, variables_set_by
+from tuner.launches.reader import parse_command, variables_set_by
 from tuner.launches.script import check_passes_arguments
 
 RESTART = """#!/bin/sh

@@ -10,7 +10,7 @@ import pytest
 
 from support.command import script_with
 from tuner.errors import BadInput
-from tuner.launches.command import command_of
+from tuner.launches.reader import command_of
 
 RECORDER = r"""#!/bin/sh
 printf '%s\0' "$PWD" "${GGML_A-none}" "${LD_LIBRARY_PATH-none}" "$@" > "${0%/*}/record"
