@@ -36,6 +36,13 @@ class RunningServer:
     def pid(self) -> int:
         return self.process.pid
 
+    @property
+    def parent_pid(self) -> int | None:
+        """None if the server has exited since it was listed."""
+        with contextlib.suppress(psutil.Error):
+            return self.process.ppid()
+        return None
+
     @cached_property
     def container(self) -> RunningContainer | None:
         listed = running_containers() if is_in_container(self.pid) else []

@@ -173,7 +173,7 @@ def _running_server(text: str) -> RunningServer:
     if given := _PID.fullmatch(text):
         # The id may be that of a model's server under a router, or of the script around a server.
         pid = int(given[1])
-        servers = [s for s in servers if pid in s.pids() or pid == s.process.ppid() != 1]
+        servers = [s for s in servers if pid in s.pids() or pid == s.parent_pid != 1]
         if not servers:
             raise BadInput(
                 f"Process {pid} is not a llama-server that is running.",
