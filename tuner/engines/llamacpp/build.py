@@ -136,11 +136,12 @@ def describe_server(command: Sequence[str], env: Mapping[str, str], launcher: La
     version = re.search(
         r"^version: (.+)", query(command, ["--version"], env, launcher), re.MULTILINE
     )
+    files = build_files(command, launcher)
     return Server(
         command=list(command),
         version=version[1].strip() if version else "unknown",
-        stamp=launcher.stamp(build_files(command, launcher)),
-        fingerprint=launcher.fingerprint(build_files(command, launcher)),
+        stamp=launcher.stamp(files),
+        fingerprint=launcher.fingerprint(files),
         container=launcher.container,
     )
 

@@ -41,20 +41,7 @@ class Client:
     """The `Endpoint` of a llama-server: a trial's, or a service's."""
 
     def __init__(self, address: Address, timeout_s: float) -> None:
-        transport = httpx.HTTPTransport(
-            uds=address.socket,
-            # A service's certificate is for the name that its clients use, not for this address.
-            verify=False,
-            # The server closes idle connections, and a reused one would look like a crash.
-            limits=httpx.Limits(max_keepalive_connections=0),
-        )
-        self._http = httpx.Client(
-            base_url=address.url,
-            headers={"Authorization": f"Bearer {address.key}"} if address.key else {},
-            timeout=timeout_s,
-            transport=transport,
-            trust_env=False,  # Otherwise these requests would go to the user's proxy.
-        )
+        self._http = address.client(timeout_s)
 
     def close(self) -> None:
         self._http.close()
