@@ -24,11 +24,12 @@ from tuner.services.deployment import (
 from tuner.services.edit_check import keeps_its_command
 from tuner.services.install import File, Files, Installation, differences
 from tuner.services.privileges import (
+    UnitSettings,
     check_nightly_can_run,
     give_run_to_service_user,
     warn_unless_lingering,
 )
-from tuner.services.systemctl import find_service
+from tuner.services.systemctl import Service, find_service
 from tuner.services.targets import Update, update_for
 from tuner.services.timer import NightlyJob, Schedule, check_calendar
 from tuner.services.units import service_unit
@@ -57,11 +58,20 @@ class DeployRequest:
     dry_run: bool = False
 
 
+@dataclass(frozen=True)
+class _JobUpdate:
+    """What a deploy does to the nightly job."""
+
+    files: Files
+    enable: list[Service] = field(default_factory=list)
+    outcome: str = ""
+    """What to say afterwards, if the job takes on the run."""
+
+
 def deploy(request: DeployRequest, listener: Listener) -> Change:
     run = read_any_run(request.run.absolute())
     service = find_service(request.unit, user=request.user)
     installation = Installation.of(run, service, request.unit_dir)
-    nightly = NightlyJob(installation)
     if service.state().exists:
         update = update_for(
             installation, run, request.model, request.ctx, request.serving, listener
@@ -83,21 +93,10 @@ def deploy(request: DeployRequest, listener: Listener) -> Change:
         update = Update(new, redacted_diffs(installation, new), final.model, final.round, launch)
         settings, enable = service_settings(text), [service]
         check_owns_its_containers(service, settings, launch.container)
-    files, shown = dict(update.files), list(update.diffs)
-    units: Files
-    if request.nightly:
-        check_calendar(request.at)
-        check_retunable(run.runs[0])
-        check_nightly_can_run(run, nightly, settings, listener)
-        units = nightly.files(
-            run.path, _schedule(run, request), settings, len(run.runs) * load_s(run)
-        )
-        enable += [nightly.recovery, nightly.timer]
-    else:
-        units = nightly.updates()
-    files |= units
-    shown += differences(units)
-    if update.launch or units:
+    job_update = _job_update(run, NightlyJob(installation), request, settings, listener)
+    files = {**update.files, **job_update.files}
+    shown, enable = [*update.diffs, *differences(job_update.files)], enable + job_update.enable
+    if update.launch or job_update.files:
         installation.check_is_searched()
     if not request.dry_run:
         check_free_to_change(installation)
@@ -113,10 +112,9 @@ def deploy(request: DeployRequest, listener: Listener) -> Change:
     )
     record_deployment(run, installation, update.model, update.round)
     outcome = f"{service.name} runs FINAL, and has answered a request."
-    if request.nightly:
+    if job_update.outcome:
         give_run_to_service_user(run, service, settings, listener)
-        start = system.shell_line(service.argv("start", nightly.job.name))
-        outcome += f"\nIt is retuned at {request.at}. After an upgrade, do so at once with: {start}"
+        outcome += f"\n{job_update.outcome}"
     return Change(service, shown, written, outcome)
 
 
@@ -156,6 +154,31 @@ def _new_unit(
     return service_unit(final, launch, run_as=None if installation.service.user else account.name)
 
 
-def _schedule(run: StoredRun | ConfigRun, request: DeployRequest) -> Schedule:
+def _job_update(
+    run: StoredRun | ConfigRun,
+    nightly: NightlyJob,
+    request: DeployRequest,
+    settings: UnitSettings,
+    listener: Listener,
+) -> _JobUpdate:
+    """Install the job if that is asked for, or else bring an installed one up to date.
+
+    A job that retunes another run moves to this one, or it would put that run's FINAL back.
+    """
+    idle_s = request.idle_s if request.nightly else nightly.idle_s_of_another_run(run.path)
+    if idle_s is None:
+        return _JobUpdate(nightly.updates())
+    check_calendar(request.at)
+    check_retunable(run.runs[0])
+    check_nightly_can_run(run, nightly, settings, listener)
     default_s = max(_MIN_RETUNE_S, 2 * sum(first_tune_s(each.trials) for each in run.runs))
-    return Schedule(request.at, request.idle_s, request.time_s or default_s)
+    schedule = Schedule(request.at, idle_s, request.time_s or default_s)
+    units = nightly.files(run.path, schedule, settings, len(run.runs) * load_s(run))
+    job = nightly.job
+    if not request.nightly:
+        own = {path: file for path, file in units.items() if path.name == job.name}
+        outcome = f"{job.name} now retunes this run, on the same schedule."
+        return _JobUpdate({**nightly.updates(), **own}, outcome=outcome)
+    start = system.shell_line(job.argv("start", job.name))
+    outcome = f"It is retuned at {request.at}. After an upgrade, do so at once with: {start}"
+    return _JobUpdate(units, [nightly.recovery, nightly.timer], outcome)

@@ -14,7 +14,7 @@ from tuner.launchers.process import capture
 from tuner.services.install import File, Installation, is_ours
 from tuner.services.pause import Pause
 from tuner.services.systemctl import Service
-from tuner.services.units import command_line, literal, unit_file
+from tuner.services.units import arguments, command_line, literal, unit_file
 
 MAX_IDLE_PERIODS = 30
 """How many times --idle the job waits for a quiet spell before it skips the night."""
@@ -128,6 +128,13 @@ class NightlyJob:
             Install=[("WantedBy", "default.target" if service.user else "multi-user.target")],
         )
         return dict(zip(self.paths, map(File, (job, timer, recovery)), strict=True))
+
+    def idle_s_of_another_run(self, run: Path) -> float | None:
+        """Return the installed job's --idle if it retunes another run than this, or else None."""
+        path = self.installation.folder / self.job.name
+        text = path.read_text(encoding="utf-8") if is_ours(path) else ""
+        step = re.search(r"(?m) nightly pause (.*) --unit .* --idle ([\d.e+-]+)s$", text)
+        return float(step[2]) if step and step[1] != arguments([str(run)]) else None
 
     def updates(self) -> dict[Path, File | None]:
         """Return the installed units that an older tune wrote, with its recovery replaced.

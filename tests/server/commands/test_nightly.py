@@ -1,5 +1,6 @@
 """The nightly job, run from its installed unit, with something going wrong at each step."""
 
+import shutil
 import signal
 import sys
 
@@ -94,6 +95,21 @@ def test_rolling_all_the_way_back_removes_the_job(tuned, systemd):
 
     assert list(systemd.files()) == [systemd.units / NAME]
     assert "-ngl" not in systemd.running()
+
+
+def test_the_job_follows_the_service_to_another_run(tuned, systemd, tmp_path):
+    other = shutil.copytree(tuned.run, tmp_path / "other run")
+    timer = systemd.units / "llama-retune.timer"
+    timer.write_text(schedule := timer.read_text().replace("03:00", "Sun 04:30"))
+
+    done = run_tune("deploy", other, "--unit", NAME, env=systemd.env)
+    again = run_tune("deploy", other, "--unit", NAME, env=systemd.env)
+    tuned.upgrade()
+
+    assert ["now retunes this run" in each.stdout for each in (done, again)] == [True, False]
+    assert "--idle 0.05s" in (systemd.units / JOB).read_text()
+    assert (night(systemd)[0], timer.read_text()) == (0, schedule)
+    assert [final_in(run)["round"] for run in (tuned.run, other)] == [1, 2]
 
 
 def edit_unit(systemd, old, new):

@@ -31,6 +31,17 @@ def test_an_upgrade_is_retuned_and_dependents_of_any_depth_come_back(deployed):
     box.check_is_as_left()
 
 
+def test_the_job_follows_the_service_to_another_run(deployed):
+    box = deployed
+    first, box.run_folder = box.run_folder, f"{box.run_folder}-2"
+    box.sh(f"cp -r {first} {box.run_folder}")
+
+    assert "now retunes this run" in box.deploy("")
+    box.upgrade()
+    assert "runs FINAL" in box.night()[1]
+    assert (box.record()["round"], box.runs_final()) == (2, True)
+
+
 def test_a_crash_that_systemd_does_not_retry_is_repaired(box):
     box.serve("Restart=always", "RestartPreventExitStatus=1")
     box.deploy()
