@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from tuner.engines.base import IN_BASELINE, Build, Engine, FixedFlags, LaunchFacts, Model
 from tuner.errors import BadInput
@@ -95,24 +96,9 @@ def resolve_options(request: Request, baseline: Baseline, listener: Listener) ->
     _check_space_before_download(request, engine)
     own_prompts = request.workload.prompts
     prompts = read_prompts(own_prompts.expanduser(), listener) if own_prompts else builtin_prompts()
-    command, hardware = baseline.command, request.hardware
-    is_contained, stated = runs_in_container(command, hardware), baseline.variables(engine)
-    if is_contained != bool(command.container):
-        stated = without_folders(stated, listener)
-    is_whole = bool(baseline.server) or is_contained
-    server = program_for(engine, command, hardware, listener)
-    inherited, _ = engine.inherit_environment([], stated, Listener(), is_whole=is_whole)
-    engine, build = server.identify(engine, inherited)
-    options = build.options
-    space = load_space(request.search.space, engine.KNOBS) if request.search.space else None
-    knob_variables = [knob.env for knob in (space or {}).values() if knob.env]
-    variables, unset = engine.inherit_environment(
-        knob_variables, stated, listener, is_whole=is_whole
-    )
-    if server.container:
-        check_can_be_contained(request, command)
-        unset = flag_variables(server.container, options, engine.SERVING, knob_variables)
-
+    command = baseline.command
+    engine, build, space, variables, unset = _set_up_server(engine, request, baseline, listener)
+    options, container = build.options, build.launcher.container
     loaded = baseline.identity.model_path if baseline.identity else None
     facts = engine.read_baseline(command, options, loaded)
     if request.hardware.gpus.strip().lower() == "none":
@@ -134,7 +120,7 @@ def resolve_options(request: Request, baseline: Baseline, listener: Listener) ->
         named[0][1] if len(named) == 1 else _name_flags(engine, build, baseline, facts, models[0])
     )
     flags = _merged_flags(implied, theirs.flags, {}, options)
-    serving = at_same_address(theirs.serving_flags, engine.SERVING, command, server.container)
+    serving = at_same_address(theirs.serving_flags, engine.SERVING, command, container)
     is_same_job = not (request.models or request.hardware.server or ours.flags)
     launch = Launch(
         flags=_merged_flags(flags, ours.flags, space or {}, options),
@@ -164,15 +150,8 @@ def resolve_options(request: Request, baseline: Baseline, listener: Listener) ->
         given = [in_flags]
     drafts = [_read_model(engine, path) for path in given]
     contexts = _Contexts(engine, build, variables, baseline, facts, launch.flags)
-    specs, ctx_source = [], ""
     by_name = _by_name(models, baseline.name or _name_given(request, named))
-    for name, model in by_name.items():
-        sizer = JobSizer(
-            engine, request.workload, settings, launch.flags, name, model, drafts, ours.pins
-        )
-        ctx, ctx_source = contexts.of(name, model, request.workload)
-        rungs = [model.context_length] if settings.seeks_largest_ctx else request.ladder.contexts
-        specs += [sizer.rung(each) for each in rungs] or [sizer.job(ctx)]
+    specs, ctx_source = _job_specs(request, settings, contexts, by_name, drafts, ours.pins)
     if settings.objective.generates and not request.ladder.is_asked_for:
         found = yardsticks(by_name, reference)
         specs = [spec.model_copy(update={"yardstick": found.get(spec.name)}) for spec in specs]
@@ -199,6 +178,57 @@ def resolve_options(request: Request, baseline: Baseline, listener: Listener) ->
         else None,
         own_command=_own_command(engine, request, baseline, facts, build),
     )
+
+
+class _ServerSetup(NamedTuple):
+    """The server, and what can be read only once its engine is known."""
+
+    engine: Engine
+    build: Build
+    space: Knobs | None
+    variables: dict[str, str]
+    unset: list[str]
+
+
+def _set_up_server(
+    expected: Engine, request: Request, baseline: Baseline, listener: Listener
+) -> _ServerSetup:
+    """Find or install the server, and decide its variables."""
+    command, hardware = baseline.command, request.hardware
+    is_contained, stated = runs_in_container(command, hardware), baseline.variables(expected)
+    if is_contained != bool(command.container):
+        stated = without_folders(stated, listener)
+    is_whole = bool(baseline.server) or is_contained
+    server = program_for(expected, command, hardware, listener)
+    # The server may need its variables to print its help, and only that shows which knobs it has.
+    for_help, _ = expected.inherit_environment([], stated, Listener(), is_whole=is_whole)
+    engine, build = server.identify(expected, for_help)
+    space = load_space(request.search.space, engine.KNOBS) if request.search.space else None
+    tuned = [knob.env for knob in (space or {}).values() if knob.env]
+    variables, unset = engine.inherit_environment(tuned, stated, listener, is_whole=is_whole)
+    if server.container:
+        check_can_be_contained(request, command)
+        unset = flag_variables(server.container, build.options, engine.SERVING, tuned)
+    return _ServerSetup(engine, build, space, variables, unset)
+
+
+def _job_specs(
+    request: Request,
+    settings: RunSettings,
+    contexts: "_Contexts",
+    models: dict[str, Model],
+    drafts: list[Model],
+    pins: Knobs,
+) -> tuple[list[JobSpec], str]:
+    """Return a job for each model or rung, and a phrase that says where the context comes from."""
+    engine, workload = contexts.engine, request.workload
+    specs, ctx_source = [], ""
+    for name, model in models.items():
+        sizer = JobSizer(engine, workload, settings, contexts.flags, name, model, drafts, pins)
+        ctx, ctx_source = contexts.of(name, model, workload)
+        rungs = [model.context_length] if settings.seeks_largest_ctx else request.ladder.contexts
+        specs += [sizer.rung(each) for each in rungs] or [sizer.job(ctx)]
+    return specs, ctx_source
 
 
 def _check_space_before_download(request: Request, engine: Engine) -> None:
