@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tuner.engines.base import EngineJob, Plan
+from tuner.engines.base import HOST_RAM, EngineJob, Plan
 from tuner.errors import BadInput, TuneError
 from tuner.progress import Listener
 from tuner.records import Drift, Params, Status, Trial
@@ -74,6 +74,11 @@ def memory_advice(job: TuningJob, trials: Sequence[Trial]) -> str:
     )
     if options := list(filter(None, fixes)):
         return f"{shortfall} It should fit with {' or with '.join(options)}."
+    if leanest.limit == HOST_RAM and (mib := job.engine.limits.ram_limit_mib):
+        return (
+            f"{shortfall} The baseline may use only {mib} MiB: raise the memory limit of its unit "
+            "or container, or use a smaller quantization."
+        )
     return (
         f"{shortfall} No context or KV type makes up for that: use a smaller quantization, "
         "free some memory, choose other --gpus, or relax --headroom and --vram-limit."

@@ -88,7 +88,7 @@ def test_a_trial_that_uses_more_ram_than_the_units_limit_fails(tmp_path):
 
     done = run_tune("--baseline", unit, "--out", rig.run, "--trials", 0, env=rig.env, expect=1)
 
-    assert "RAM" in done.stderr
+    assert "may use only 1 MiB: raise the memory limit" in " ".join(done.stderr.split())
     assert not any(trial["status"] == "ok" for trial in trials_in(rig.run))
 
 
