@@ -42,6 +42,7 @@ HOST = "Host"
 HOST_RAM = "host RAM"
 AFTER_DASHES, IN_BASELINE = "after --", "in the baseline"
 """Where a user's flags were written, as an error says it."""
+NEW_RUN = "A run keeps its engine. Start a new run for this server."
 
 
 class NotThisEngine(BadInput):
@@ -490,9 +491,6 @@ class Engine(Protocol):
 
     def as_flags(self, text: str) -> str:
         """Return the text with each `knob=value`, as in a trial's label, written as its flag."""
-
-    def flag_of(self, knob: str) -> str:
-        """Return the flag or the variable by which users know a knob."""
 
     def uses_one_gpu(self, params: Params) -> bool: ...
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tuner.accounts import Account
 from tuner.engines import engine_for, engine_for_image, inspect_server
-from tuner.engines.base import Build, Engine
+from tuner.engines.base import NEW_RUN, Build, Engine
 from tuner.errors import BadInput
 from tuner.gpu.selection import container_options
 from tuner.launchers import launcher_for
@@ -38,8 +38,15 @@ class Program(NamedTuple):
     def inspect(
         self, engine: Engine, env: Mapping[str, str], account: Account | None = None
     ) -> Build:
-        """Return the build of a server that is known to be of this engine."""
-        return engine.inspect_build(self.command, env, launcher_for(self.container, account))
+        """Return the build of a run's server. Raise BadInput if it is of another engine."""
+        launcher = launcher_for(self.container, account)
+        found, build = inspect_server(engine, self.command, env, launcher)
+        if found is not engine:
+            raise BadInput(
+                f"{self.title} is a build of {build.server.engine}, which this run did not tune.",
+                NEW_RUN,
+            )
+        return build
 
     def identify(self, expected: Engine, env: Mapping[str, str]) -> tuple[Engine, Build]:
         """Return the server's build and its engine, which can be a fork of the one expected."""

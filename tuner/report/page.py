@@ -142,7 +142,7 @@ def environment() -> jinja2.Environment:
 
 
 def _flag(knob: str, engine: str) -> str:
-    return engine_named(engine).flag_of(knob)
+    return engine_named(engine).KNOBS.flag_of(knob)
 
 
 def _unbroken(text: str) -> Markup:

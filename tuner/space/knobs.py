@@ -135,6 +135,8 @@ class KnobSpec:
     """Where a preset varies the knob, if not wherever it applies. Elsewhere the user's stays."""
     is_users: bool = False
     """Whether a service keeps its own flag for this, unless the run had it as a knob."""
+    part_of: str | None = None
+    """The flag by which users know a knob that has no flag or variable to itself."""
 
     @property
     def is_switch(self) -> bool:
@@ -164,6 +166,26 @@ class KnobTable:
             ):
                 return spec
         return None
+
+    def flag_of(self, name: str) -> str:
+        """Return a built-in knob's usual flag or its variable. Any other has the user's name."""
+        if not (spec := self.specs.get(name)):
+            return name
+        return spec.variable or spec.part_of or spec.flags[0]
+
+    def as_flags(self, text: str) -> str:
+        """Return the text with each `knob=value` of a built-in knob written as its flag."""
+
+        def spelt(setting: re.Match[str]) -> str:
+            name, value = setting.groups()
+            if not (spec := self.specs.get(name)):
+                return setting[0]
+            flag = self.flag_of(name)
+            if spec.is_switch:
+                return flag if value == "True" else f"no {flag}"
+            return f"{flag}{'=' if spec.variable else ' '}{value}"
+
+        return re.sub(r"(?<!\S)(\w+)=(\S+)", spelt, text)
 
     def affecting(self, effect: Effect) -> list[str]:
         """Return the names of the knobs that have this effect."""

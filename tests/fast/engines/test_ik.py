@@ -126,7 +126,18 @@ def test_drafting_is_read_in_either_spelling_and_written_in_the_builds(april, au
 def test_a_chain_of_stages_keeps_the_settings_that_are_no_knobs():
     chain = "--spec-type ngram-mod:n_max=64,n_min=2 --spec-type mtp:n_max=1,heads=2"
     assert " ".join(drafting_flags(read(chain)[1], OPTIONS["august"])) == chain
-    assert ik.as_flags("specType=draft-mtp repack=True") == "--spec-type mtp -rtr"
+
+
+@pytest.mark.parametrize(
+    ("label", "spelt"),
+    [
+        ("specType=draft-mtp repack=True", "--spec-type mtp -rtr"),
+        ("specOptions=mtp:heads=2", "--spec-type mtp:heads=2"),
+        ("loadMode=none devices=0", "--no-mmap --gpus 0"),
+    ],
+)
+def test_a_label_is_shown_as_the_forks_flags(label, spelt):
+    assert ik.as_flags(label) == spelt
 
 
 @pytest.mark.parametrize("month", HELP)
@@ -205,3 +216,16 @@ def test_a_window_is_as_long_as_the_context_and_a_latent_cache_is_small(job_of):
     assert cache_mib(SLIDING_27B) > 1.5 * cache_mib(SLIDING_27B, ["--swa-compress"])
     latent = replace(DENSE_8B, settings=LATENT)
     assert cache_mib(latent) / cache_mib(latent, mla=0) == (512 + 64) / (2 * 8 * 128)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "said"),
+    [
+        ("auto", "none", ("--no-mmap", "off", "on")),
+        ("mmap+mlock", "auto", ("--mlock", "on", "off")),
+        ("mmap+mlock", "none", ("--no-mmap", "--mlock", "on")),
+    ],
+)
+def test_a_change_of_load_mode_is_told_in_the_forks_flags(job_of, before, after, said):
+    change = job_of().wording.changes({"loadMode": before}, {"loadMode": after})["loadMode"]
+    assert (change.flag, change.before, change.after) == said

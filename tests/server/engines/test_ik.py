@@ -77,3 +77,11 @@ def test_mainline_and_the_fork_each_get_their_own_knobs(tmp_path):
     for candidate in json.loads(done.stdout)["candidates"]:
         words[candidate["command"][0]].update(candidate["command"])
     assert [each & {"graph", "--fit"} for each in words.values()] == [{"graph"}, {"--fit"}]
+
+
+def test_a_run_of_mainline_is_not_retuned_with_the_fork(tuned, tmp_path):
+    fork = IkRig(tmp_path).server
+
+    refusal = run_tune("retune", tuned.run, "--server", fork, env=tuned.env, expect=(1, 2))
+
+    assert "is a build of ik_llama.cpp, which this run did not tune" in refusal.stdout

@@ -40,7 +40,6 @@ flag_change = partial(llamacpp.flag_change, dialect=DIALECT)
 is_decided_by_final = partial(llamacpp.is_decided_by_final, dialect=DIALECT)
 is_tuned = partial(llamacpp.is_tuned, dialect=DIALECT)
 departures = partial(llamacpp.departures, table=KNOBS)
-flag_of = partial(llamacpp.flag_of, table=KNOBS)
 
 
 def __getattr__(name: str) -> object:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tuner.engines.base import Build, NotThisEngine
+from tuner.engines.base import NEW_RUN, Build, NotThisEngine
 from tuner.engines.ik.help import VARIABLES, parse_help
 from tuner.engines.ik.logs import read_devices
 from tuner.engines.llamacpp.build import QueryFailed, describe_server, query, startup_log
@@ -27,7 +27,7 @@ def inspect_build(command: Sequence[str], env: Mapping[str, str], launcher: Laun
     if "--smart-expert-reduction" not in (options := parse_help(text)):
         raise NotThisEngine(
             f"{command[0]} is not a build of {NAME}, to judge by its --help.",
-            "A run keeps its engine. Start a new run for this server.",
+            NEW_RUN,
             text,
         )
     server = describe_server(command, env, launcher).model_copy(update={"engine": NAME})

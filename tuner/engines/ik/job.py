@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from tuner.engines import llamacpp
 from tuner.engines.base import Buffers, Symptom
 from tuner.engines.ik import drafts, logs
 from tuner.engines.ik.client import IkClient
 from tuner.engines.ik.flags import DIALECT
 from tuner.engines.ik.knobs import KNOBS, IkContext
 from tuner.engines.ik.memory import IkMemory, has_latent_attention
-from tuner.engines.llamacpp.command import Renderer
+from tuner.engines.llamacpp.command import OLD_LOAD_FLAGS, Renderer
 from tuner.engines.llamacpp.job import LlamaJob
 from tuner.engines.llamacpp.knobs import splits_tensors
 from tuner.engines.llamacpp.rules import LlamaSpace, parse_shares
@@ -65,7 +64,12 @@ class IkWording(LlamaWording):
 def as_flags(text: str) -> str:
     """Return the text with each `knob=value` of a built-in knob written as its flag."""
     spelt = re.sub(r"(?<=\bspecType=)\S+", lambda kinds: drafts.spelt(kinds[0]), text)
-    return llamacpp.as_flags(spelt, KNOBS)
+    spelt = re.sub(r"\bloadMode=(\S+)", _load_flags, spelt)
+    return KNOBS.as_flags(spelt)
+
+
+def _load_flags(setting: re.Match[str]) -> str:
+    return " ".join(OLD_LOAD_FLAGS[setting[1]]) or "no --no-mmap"
 
 
 @dataclass(frozen=True, eq=False)

@@ -69,7 +69,7 @@ _CHANGED = (
     replace(_MAINLINE["ctxCheckpoints"], flags=("--ctx-checkpoints", "-ctx-ckpt")),
 )
 _ADDED = (
-    KnobSpec("specOptions", (), str),
+    KnobSpec("specOptions", (), str, part_of="--spec-type"),
     KnobSpec("mla", ("-mla", "--mla-use"), _mla_mode, default=3, applies=_has_latent_attention,
              affects={"memory"},
              prior=Prior(cpu_attention=(0, 0.1), gpu_attention=(0, 0.1), prefill=(-0.15, 0.2))),

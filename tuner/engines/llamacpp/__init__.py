@@ -43,6 +43,6 @@ from tuner.engines.llamacpp.knobs import KNOBS, departures, traits, uses_one_gpu
 from tuner.engines.llamacpp.model import read_model
 from tuner.engines.llamacpp.pooling import flags_to_serve, longest_input, serves
 from tuner.engines.llamacpp.presets import edit_presets, is_presets, read_presets, router_for
-from tuner.engines.llamacpp.wording import as_flags, flag_of
 
 JOB: type[EngineJob] = LlamaJob
+as_flags = KNOBS.as_flags

@@ -255,7 +255,7 @@ _ROWS = (
     KnobSpec("ctv", ("-ctv", "--cache-type-v"), str.lower, tuple(KV_BITS), default="f16",
              applies=_has_kv_cache, affects={"memory"}, prior=effects.cache_type),
     KnobSpec("devices", (), or_auto(_gpu_numbers), is_list=True, applies=_several_gpus,
-             automatic=_gpu_subsets, affects={"memory"},
+             automatic=_gpu_subsets, affects={"memory"}, part_of="--gpus",
              prior=Prior(gpu=(0, 0.015), prefill=(0, 0.15))),
     KnobSpec("splitMode", ("-sm", "--split-mode"), str.lower, _SPLIT_MODES, default="layer",
              applies=_several_gpus, affects={"memory"}, prior=effects.split_mode),

@@ -1,17 +1,15 @@
 """What a configuration changes and why that pays, in the flags and words of llama.cpp's users."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tuner.engines.llamacpp import solver
-from tuner.engines.llamacpp.command import Renderer, option_of
+from tuner.engines.llamacpp.command import OLD_LOAD_FLAGS, Renderer, option_of
 from tuner.engines.llamacpp.footprint import gpu_usage_mib
-from tuner.engines.llamacpp.knobs import KNOBS, PLACEMENT_KNOBS, kv_bits
+from tuner.engines.llamacpp.knobs import PLACEMENT_KNOBS, kv_bits
 from tuner.engines.llamacpp.memory import NO_PIPELINE, Memory
 from tuner.engines.llamacpp.speed import Speed
 from tuner.records import Change, Objective, Params, Trial, Value
-from tuner.space.knobs import KnobTable
 from tuner.units import format_mib, plural
 
 _PLACING = (*PLACEMENT_KNOBS, "overrideTensor")
@@ -33,28 +31,6 @@ _CAUSES = {
 }
 
 
-def flag_of(knob: str, table: KnobTable = KNOBS) -> str:
-    """Return a built-in knob's usual flag or its variable. Any other has the user's own name."""
-    if not (spec := table.specs.get(knob)):
-        return knob
-    return spec.variable or (spec.flags or ("--gpus",))[0]
-
-
-def as_flags(text: str, table: KnobTable = KNOBS) -> str:
-    """Return the text with each `knob=value` of a built-in knob written as its flag."""
-
-    def spelt(setting: re.Match[str]) -> str:
-        name, value = setting.groups()
-        if not (spec := table.specs.get(name)):
-            return setting[0]
-        flag = flag_of(name, table)
-        if spec.is_switch:
-            return flag if value == "True" else f"no {flag}"
-        return f"{flag}{'=' if spec.variable else ' '}{value}"
-
-    return re.sub(r"(?<!\S)(\w+)=(\S+)", spelt, text)
-
-
 @dataclass(frozen=True)
 class LlamaWording:
     """The `Wording` of one job."""
@@ -65,15 +41,8 @@ class LlamaWording:
 
     def changes(self, before: Params, after: Params) -> dict[str, Change]:
         old, new = map(self.renderer.space.effect, (before, after))
-        return {
-            name: Change(
-                flag=self._flag(name),
-                before=self._value(name, before),
-                after=self._value(name, after),
-            )
-            for name in before | after
-            if old.get(name) != new.get(name)
-        }
+        changed = (name for name in before | after if old.get(name) != new.get(name))
+        return {name: self._change(name, before, after) for name in changed}
 
     def causes(self, before: Trial, after: Trial, shares: Mapping[str, float]) -> list[str]:
         moved = self._moved_to_gpus(before, after)
@@ -113,6 +82,16 @@ class LlamaWording:
             "of weights in each pass. A smaller quantization has less."
         )
 
+    def _change(self, name: str, before: Params, after: Params) -> Change:
+        if name == "loadMode" and "--load-mode" not in self.renderer.build.options:
+            modes = (self.renderer.space.effect(params)[name] for params in (before, after))
+            had, has = (" ".join(OLD_LOAD_FLAGS[str(mode)]) for mode in modes)
+            if has:
+                return Change(flag=has, before=had or "off", after="on")
+            return Change(flag=had, before="on", after="off")
+        old, new = self._value(name, before), self._value(name, after)
+        return Change(flag=self._flag(name), before=old, after=new)
+
     def _flag(self, name: str) -> str:
         """Return a knob's flag as this build spells it, or its variable."""
         knob, options = self.renderer.knobs.get(name), self.renderer.build.options
@@ -123,7 +102,7 @@ class LlamaWording:
         table = self.renderer.space.table
         if (spec := table.specs.get(name)) and (option := option_of(spec, options)):
             return next(flag for flag in spec.flags if flag in option.flags)
-        return flag_of(name, table)
+        return table.flag_of(name)
 
     def _value(self, name: str, params: Params) -> str | None:
         space = self.renderer.space

@@ -47,6 +47,6 @@ from tuner.engines.vllm.unsupported import (
     router_preset,
     serves,
 )
-from tuner.engines.vllm.wording import as_flags, flag_of
 
 JOB: type[EngineJob] = VllmJob
+as_flags = KNOBS.as_flags

@@ -1,6 +1,5 @@
 """What a configuration changes and why that pays, in the flags and words of vLLM's users."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -13,20 +12,6 @@ from tuner.units import format_mib, plural
 
 _NOTABLE = 0.2
 """A part of a gain that is worth a sentence."""
-
-
-def flag_of(knob: str) -> str:
-    return KNOBS.specs[knob].flags[0] if knob in KNOBS.specs else knob
-
-
-def as_flags(text: str) -> str:
-    """Return the text with each `knob=value` of a built-in knob written as its flag."""
-
-    def spelt(setting: re.Match[str]) -> str:
-        flag = flag_of(setting[1])
-        return {"True": flag, "False": f"no {flag}"}.get(setting[2], f"{flag} {setting[2]}")
-
-    return re.sub(rf"(?<!\S)({'|'.join(KNOBS.specs)})=(\S+)", spelt, text)
 
 
 @dataclass(frozen=True)
@@ -64,7 +49,7 @@ class VllmWording:
 
     def _flag(self, name: str) -> str:
         own = self.knobs.get(name)
-        return str(own.flag or own.env) if own and own.is_own else flag_of(name)
+        return str(own.flag or own.env) if own and own.is_own else KNOBS.flag_of(name)
 
     def _cause(self, name: str, before: Trial, after: Trial) -> str:
         if name in ("eager", "optLevel") and is_compiled(after.params):
