@@ -112,8 +112,9 @@ def _plans(inspection: Inspection, running: RunningOptions, listener: Listener) 
         check_gpus_idle(manifest.hardware.gpus, environment.cards, listener, allow_busy=True)
         check_cpu(listener)
         jobs = jobs_of(inspection, None, listener)
-    if fault := manifest.request.baseline_fault:
-        listener.warn(f"The baseline of {manifest.jobs[0].name} cannot start: it {fault}.")
+    if faulty := next((job for job in jobs if job.space.baseline_fault), None):
+        fault = faulty.space.baseline_fault
+        listener.warn(f"The baseline of {faulty.spec.name} cannot start: it {fault}.")
     plans = []
     for job in map(_first_rung, jobs) if manifest.request.seeks_largest_ctx else jobs:
         previews, model = _previews(job), job.engine.model.description

@@ -96,8 +96,7 @@ def _measure_baseline(job: TuningJob, executor: Executor) -> None:
         if len({job.space.identity(trial.params) for trial in trials}) >= _BASELINE_PLACEMENTS:
             return
         plan = baseline_plan(job, job.engine.planner(trials))
-        fault = job.settings.baseline_fault or "has flags that contradict each other"
-        reason = skip_reason(job, plan, trials) if plan else fault
+        reason = skip_reason(job, plan, trials) if plan else job.space.baseline_fault
         if reason or not plan:
             if not trials:
                 executor.listener.warn(f"The baseline is not tried: it {reason}.")

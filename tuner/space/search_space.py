@@ -34,8 +34,16 @@ class SearchSpace(ABC):
         self.pins = {name: options[0] for name, options in values.items() if len(options) == 1}
         self.defaults = self._defaults()
         """The build's default configuration, apart from the pinned knobs."""
-        self.baseline = self._baseline() if context.settings.baseline else self.defaults
+        has_own = context.settings.baseline
+        self.baseline = self.normalize(self._baseline()) if has_own else self.defaults
         """The configuration to beat. None if the user's own is invalid."""
+
+    @property
+    def baseline_fault(self) -> str | None:
+        """Why the user's own launch cannot start, as a phrase that follows "it"."""
+        conflict = self._complete(self._baseline()) if self.baseline is None else None
+        impossible = conflict and f"has flags that cannot work ({conflict[1]})"
+        return self.context.settings.baseline_fault or impossible
 
     @abstractmethod
     def effect(self, params: Params) -> dict[str, object]:
@@ -50,8 +58,8 @@ class SearchSpace(ABC):
         """Return the knobs that every configuration has, even if the space does not list them."""
 
     @abstractmethod
-    def _baseline(self) -> Params | None:
-        """Return the user's own knobs as a configuration of this space."""
+    def _baseline(self) -> Params:
+        """Return the user's own knobs with the pins applied, whether or not that is valid."""
 
     def normalize(self, point: Point) -> Params | None:
         """Return the point as a configuration that the server can run, or None if it is invalid."""

@@ -48,6 +48,12 @@ def plan_of(*words):
     return json.loads(run_tune(*words, "--dry-run", "--json").stdout)
 
 
+def test_a_dry_run_says_why_the_baseline_cannot_start(two_gpus, model):
+    serve = f"{two_gpus.server} serve {model} --max-model-len 512 -tp 4"
+    said = " ".join(run_tune("--baseline", serve, "--dry-run").stderr.split())
+    assert "cannot start: it has flags that cannot work (it needs 4 GPUs, and has 2)" in said
+
+
 def test_graphs_that_give_garbage_on_two_gpus_are_run_on_one(two_gpus, model, run, tmp_path):
     two_gpus.configure(garbage=r"^(?!.*eager).*-tp 2")
     (space := tmp_path / "space.yaml").write_text("knobs: {eager: [false, true], tp: auto}")

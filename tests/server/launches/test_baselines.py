@@ -33,7 +33,7 @@ def test_a_unit_alone_is_a_whole_request(server, tiny_model, tmp_path):
     ("flags", "why"),
     [
         ("--removed-flag 3 --jinja", "has --removed-flag, which this build lacks"),
-        ("-fa off -ctv q8_0", "flags that contradict each other"),
+        ("-fa off -ctv q8_0", "needs flashAttn on"),
         ("-ngl 99 -ts 1,0 -ub 2048", "over_limit"),
         ("-ctk q4_0 -ctv q4_0", "KL divergence of 0.046"),
     ],

@@ -111,7 +111,7 @@ class LlamaSpace(SearchSpace):
         names = ["tensorSplit", "ngl", *({"nCpuMoe"} & self.context.build_defaults.keys())]
         return {name: AUTO for name in names if self.table.applies(name, self.context)}
 
-    def _baseline(self) -> Params | None:
+    def _baseline(self) -> Params:
         theirs = self.context.settings.baseline or {}
         pinned = super().fixed_pins()
         params = self._always_stated()
@@ -123,7 +123,7 @@ class LlamaSpace(SearchSpace):
             params = {k: unfitted.get(k, v) if v == AUTO else v for k, v in params.items()}
         if "ub" in params and "ub" not in pinned:  # The server silently clamps ub to b.
             params["ub"] = min(int(params["ub"]), int(self.stated(params | pinned)["b"]))
-        return self.normalize(params | pinned)
+        return params | pinned
 
     def _idle_knobs(self, stated: Params) -> Iterator[str]:
         """Yield the knobs that the server does not read, given the values of the others."""

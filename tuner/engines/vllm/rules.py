@@ -44,8 +44,8 @@ class VllmSpace(SearchSpace):
     def _always_stated(self) -> Params:
         return {}
 
-    def _baseline(self) -> Params | None:
-        return self.normalize((self.context.settings.baseline or {}) | self.fixed_pins())
+    def _baseline(self) -> Params:
+        return (self.context.settings.baseline or {}) | self.fixed_pins()
 
     def _complete(self, params: Params) -> Conflict | None:
         self._drop_idle(params)
