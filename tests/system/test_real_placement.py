@@ -41,9 +41,12 @@ def test_full_size_plans_agree_with_llama_fit_params(tmp_path, name):
 def test_a_whole_tune_ends_inside_unequal_limits(server, tmp_path, experts):
     model = write_tiny_model(tmp_path / "model.gguf", context=128, experts=experts)
     run, limits = tmp_path / "run", [6, 3] if experts else [3, 2]
+    # Left to choose, the search may well spend both of its trials on one GPU.
+    (space := tmp_path / "space.yaml").write_text("extends: multi-gpu\nknobs: {devices: ['0,1']}")
     done = run_tune(
         *("--model", model, "--server", server, "--out", run, "--gpus", "Vulkan0,Vulkan1"),
         *("--vram-limit", ",".join(map(str, limits)), "--parallel", 2, "--trials", 2),
+        *("--space", space),
         "--allow-busy",  # The other case of this test may be running.
         *("--prompt-tokens", 32, "--gen-tokens", 4, "--", "-t", 1, "-ub", 64),
     )
