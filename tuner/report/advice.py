@@ -74,7 +74,8 @@ def memory_advice(job: TuningJob, trials: Sequence[Trial]) -> str:
     )
     if options := list(filter(None, fixes)):
         return f"{shortfall} It should fit with {' or with '.join(options)}."
-    if leanest.limit == HOST_RAM and (mib := job.engine.limits.ram_limit_mib):
+    limits = job.engine.limits
+    if leanest.limit == HOST_RAM and (mib := limits.ram_limit_mib) == limits.available_ram_mib():
         return (
             f"{shortfall} The baseline may use only {mib} MiB: raise the memory limit of its unit "
             "or container, or use a smaller quantization."
