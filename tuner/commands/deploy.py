@@ -161,14 +161,15 @@ def _job_update(
     settings: UnitSettings,
     listener: Listener,
 ) -> _JobUpdate:
-    """Install the job if that is asked for, or else bring an installed one up to date.
+    """Return the units that install the job if that is asked for, or else update an installed one.
 
     A job that retunes another run moves to this one, or it would put that run's FINAL back.
     """
+    if request.nightly:
+        check_calendar(request.at)
     idle_s = request.idle_s if request.nightly else nightly.idle_s_of_another_run(run.path)
     if idle_s is None:
         return _JobUpdate(nightly.updates())
-    check_calendar(request.at)
     check_retunable(run.runs[0])
     check_nightly_can_run(run, nightly, settings, listener)
     default_s = max(_MIN_RETUNE_S, 2 * sum(first_tune_s(each.trials) for each in run.runs))

@@ -43,6 +43,7 @@ HOST_RAM = "host RAM"
 AFTER_DASHES, IN_BASELINE = "after --", "in the baseline"
 """Where a user's flags were written, as an error says it."""
 NEW_RUN = "A run keeps its engine. Start a new run for this server."
+"""The remedy for giving a run the server of another engine."""
 
 
 class NotThisEngine(BadInput):

@@ -31,6 +31,14 @@ _CAUSES = {
 }
 
 
+def _change_of_old_load_flags(before: object, after: object) -> Change:
+    """Return a change of load mode in the switches of a build that has no --load-mode."""
+    had, has = (" ".join(OLD_LOAD_FLAGS[str(mode)]) for mode in (before, after))
+    if has:
+        return Change(flag=has, before=had or "off", after="on")
+    return Change(flag=had, before="on", after="off")
+
+
 @dataclass(frozen=True)
 class LlamaWording:
     """The `Wording` of one job."""
@@ -41,8 +49,18 @@ class LlamaWording:
 
     def changes(self, before: Params, after: Params) -> dict[str, Change]:
         old, new = map(self.renderer.space.effect, (before, after))
-        changed = (name for name in before | after if old.get(name) != new.get(name))
-        return {name: self._change(name, before, after) for name in changed}
+        changes = {
+            name: Change(
+                flag=self._flag(name),
+                before=self._value(name, before),
+                after=self._value(name, after),
+            )
+            for name in before | after
+            if old.get(name) != new.get(name)
+        }
+        if "loadMode" in changes and "--load-mode" not in self.renderer.build.options:
+            changes["loadMode"] = _change_of_old_load_flags(old["loadMode"], new["loadMode"])
+        return changes
 
     def causes(self, before: Trial, after: Trial, shares: Mapping[str, float]) -> list[str]:
         moved = self._moved_to_gpus(before, after)
@@ -81,16 +99,6 @@ class LlamaWording:
             f"The limit now is how fast the {place} gets through {format_mib(costs.weights_mib)} "
             "of weights in each pass. A smaller quantization has less."
         )
-
-    def _change(self, name: str, before: Params, after: Params) -> Change:
-        if name == "loadMode" and "--load-mode" not in self.renderer.build.options:
-            modes = (self.renderer.space.effect(params)[name] for params in (before, after))
-            had, has = (" ".join(OLD_LOAD_FLAGS[str(mode)]) for mode in modes)
-            if has:
-                return Change(flag=has, before=had or "off", after="on")
-            return Change(flag=had, before="on", after="off")
-        old, new = self._value(name, before), self._value(name, after)
-        return Change(flag=self._flag(name), before=old, after=new)
 
     def _flag(self, name: str) -> str:
         """Return a knob's flag as this build spells it, or its variable."""
