@@ -24,8 +24,12 @@ _INHERITED = (
 )
 """The service's settings that decide what its trials may use."""
 _OVERRUN_S = 900
-_A_STOP_IS_NO_FAILURE = ("SuccessExitStatus", "SIGTERM 130")
-"""How a step ends if it is stopped while Python is starting, or while tune is."""
+_A_STOP_IS_NO_FAILURE = ("SuccessExitStatus", "SIGTERM SIGINT 130")
+"""How a step ends if it is stopped while Python is starting, or while tune is.
+
+Python ends itself with SIGINT if the interrupt came inside an `exec`, as in many an import, even
+though tune has caught it.
+"""
 
 
 @dataclass(frozen=True)

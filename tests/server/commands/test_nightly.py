@@ -1,5 +1,6 @@
 """The nightly job, run from its installed unit, with something going wrong at each step."""
 
+import re
 import shutil
 import signal
 import sys
@@ -192,6 +193,15 @@ def stop_the_job(systemd):
 
 def start_the_service(systemd):
     systemd.control("start", NAME)
+
+
+def test_a_step_that_python_ends_with_sigint_is_no_failure(systemd):
+    job, step = systemd.units / JOB, 'ExecStart=/bin/sh -c "kill -INT 0"'
+    job.write_text(re.sub(r"(?m)^ExecStart=.* pause .*", step, job.read_text()))
+    systemd.control("daemon-reload")
+
+    night(systemd)
+    assert systemd.unit(JOB).show()["Result"] == "success"
 
 
 def reboot(systemd):
